@@ -15,7 +15,7 @@ from benchmarks import counters, settings, sweep
 from benchmarks.cases import TABLE, Case, measure
 from benchmarks.jobs import JOBS
 from benchmarks.timing import copy_rate
-from cupf.gpu.device import card, choose
+from cupf.device.cuda import card, choose
 
 say = functools.partial(print, flush=True)
 

@@ -17,7 +17,7 @@ import numpy as np
 
 import cupf
 from benchmarks.timing import copy_rate, drain, median_seconds
-from cupf.gpu.device import card
+from cupf.device.cuda import card
 
 ODF = Path(__file__).parents[1] / "examples/data/odf.npz"
 

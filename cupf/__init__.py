@@ -1,19 +1,21 @@
 """Particle filters written once in NumPy, run on the CPU or as one fused CUDA kernel."""
 
 from cupf import distributions, models
-from cupf.alignment import icp
-from cupf.complex_ops import complex_mac
+from cupf.data.wrappers import Interpolated, PerFilter
 from cupf.errors import ModelError
-from cupf.fields import sample_field, track
 from cupf.filtering.particle_filter import ParticleFilter
-from cupf.filtering.resample import resample
-from cupf.filtering.simulation import simulate
-from cupf.filtering.wrappers import Interpolated, PerFilter
-from cupf.inference.iterated import if2
-from cupf.inference.sampling import pmmh
+from cupf.filtering.simulate import simulate
+from cupf.inference.if2.maximise import if2
+from cupf.inference.pmmh.sample import pmmh
 from cupf.model import Model
-from cupf.reductions import cross_covariance, max_argmax
-from cupf.reporting.pooling import pool
+from cupf.ops.complex_mac import complex_mac
+from cupf.ops.cross_covariance import cross_covariance
+from cupf.ops.fields.sample_field import sample_field
+from cupf.ops.fields.track import track
+from cupf.ops.icp import icp
+from cupf.ops.max_argmax import max_argmax
+from cupf.ops.resample import resample
+from cupf.results.pooling import pool
 
 __version__ = "0.1.0"
 

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.stats
 
 import cupf
-from cupf.gpu.device import card, missing, too_old
+from cupf.device.cuda import card, missing, too_old
 
 _PACKAGES = ("numpy", "scipy", "cupy", "cupy-cuda12x", "cupy-cuda13x", "pandas", "matplotlib", "arviz", "distributed")
 _Y = np.array([0.3, -0.4, 1.2, 0.7, -0.5, -0.2])

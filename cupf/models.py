@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from cupf.distributions import MultivariateNormal, Normal
+from cupf.distributions._draws import check_covariance
 from cupf.errors import ModelError
 from cupf.model import Model
-from cupf.trace.draws import check_covariance
 
 __all__ = ["LinearGaussian", "StochasticVolatility"]
 

@@ -1,13 +1,18 @@
 """Fixtures that run one test body on both devices and in both dtypes."""
 
+import functools
 import sys
 import types
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support.models import SIZES
 
-from cupf.gpu.device import missing
+import cupf
+from cupf.device.cuda import missing
+from cupf.engines.cuda.engine import GpuEngine
+from cupf.engines.numpy.engine import CpuEngine
 
 
 def pytest_runtest_setup(item):
@@ -48,3 +53,31 @@ def user_session(tmp_path, monkeypatch, pyplot):
     script = types.ModuleType("user_script")
     monkeypatch.setitem(sys.modules, script.__name__, script)
     return vars(script)
+
+
+@pytest.fixture(params=SIZES)
+def size(request):
+    return request.param
+
+
+@pytest.fixture
+def make(device, dtype):
+    """ParticleFilter, with a seed, on each device and in each dtype."""
+    return functools.partial(cupf.ParticleFilter, seed=1, device=device, dtype=dtype)
+
+
+@pytest.fixture
+def make64(device):
+    """The same in float64 alone, for what the dtype has no part in."""
+    return functools.partial(cupf.ParticleFilter, seed=1, device=device)
+
+
+@pytest.fixture
+def shorten_spans(monkeypatch):
+    """Call it, and from then on filters take a few steps at a time, as they would on a much larger job."""
+
+    def shorten(steps=3):
+        for engine in (CpuEngine, GpuEngine):
+            monkeypatch.setattr(engine, "longest_span", lambda self, substeps: steps)
+
+    return shorten

@@ -31,7 +31,7 @@ def run(y=(0.0,), **members):
 
 def on_a_gpu(model, n, y, inputs=None, **options):
     with emulated_gpu(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cupf.filtering.gpu_memory.free_bytes", lambda: 10**12)
+        patch.setattr("cupf.engines.cuda.memory.free_bytes", lambda: 10**12)
         cupf.ParticleFilter(model, n, device="cuda", **options).run(y, inputs=inputs)
 
 

@@ -19,7 +19,7 @@ from support.kalman import kalman_filter
 from support.models import SIZES, WALK_Y, Walk
 
 import cupf
-from cupf.gpu.device import free_bytes
+from cupf.device.cuda import free_bytes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.load]
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 import cupf
-from cupf.alignment import Alignment
-from cupf.fields.tracks import Tracks
-from cupf.filtering.results import History, Paths, Result
-from cupf.filtering.smoothed import Smoothed
-from cupf.inference.maximum import Maximum
-from cupf.inference.posterior import Posterior
-from cupf.trace.rng import Generator
-from cupf.trace.step import Step
+from cupf.distributions._generator import Generator
+from cupf.inference.if2.result import Maximum
+from cupf.inference.pmmh.result import Posterior
+from cupf.ops.fields.tracks import Tracks
+from cupf.ops.icp import Alignment
+from cupf.results.filter import History, Paths, Result
+from cupf.results.smoothed import Smoothed
+from cupf.tracer.step import Step
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = (DOCS / "reference.md").read_text("utf-8")

@@ -1,6 +1,6 @@
 // The functions that weights go through. The model's own code never uses these.
 #pragma once
-#include "doubles.cuh"
+#include "math/doubles.cuh"
 
 constexpr double LN_2 = 0.6931471805599453, LOG2_E = 1.4426950408889634;
 

@@ -1,7 +1,7 @@
 // Writes what a step gave to the results.
 #pragma once
 #include "filter/moments.cuh"
-#include "filter/rows.cuh"
+#include "filter/step_values.cuh"
 
 // A filter's log-likelihoods, in shared memory. One and the same thread calls all three methods.
 struct Recorder {

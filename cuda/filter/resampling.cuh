@@ -2,7 +2,7 @@
 // of 2^-63, and the ancestor is the first particle whose running sum exceeds it.
 // The four schemes are those of Douc, Cappe and Moulines (2005).
 #pragma once
-#include "filter/rows.cuh"
+#include "filter/step_values.cuh"
 #include "filter/weights.cuh"
 
 constexpr u64 WHOLE = 1ull << 63;

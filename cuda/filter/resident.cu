@@ -1,7 +1,7 @@
 // The filter for as many particles as one block holds. A block runs all of a filter's steps with the particles
 // in its registers; they pass through shared memory only to be resampled. Two barriers a step.
-#include "filter/marks.cuh"
-#include "filter/move.cuh"
+#include "filter/offspring_scatter.cuh"
+#include "filter/propagate.cuh"
 #include "filter/record.cuh"
 
 struct Shared {

@@ -1,8 +1,8 @@
 // A tile: the particles that a block holds in its registers, ITEMS to a thread.
 #pragma once
 #include "filter/arithmetic.cuh"
-#include "filter/job.cuh"
-#include "filter/warp.cuh"
+#include "filter/arguments.cuh"
+#include "warp.cuh"
 
 enum class Scheme { SYSTEMATIC, STRATIFIED, MULTINOMIAL, RESIDUAL };
 

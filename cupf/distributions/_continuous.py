@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from cupf.trace import draws
-from cupf.trace.algebra import is_positive, log, minus_log_terms, narrow, product, ratio, times, widen
-from cupf.trace.distribution import Independent
-from cupf.trace.symbols import Symbol, literal, operate
+from cupf.distributions import _draws as draws
+from cupf.distributions._algebra import is_positive, log, minus_log_terms, narrow, product, ratio, times, widen
+from cupf.distributions._base import Independent
+from cupf.symbolic.symbols import Symbol, literal, operate
 
 
 class _Scaled(Independent):

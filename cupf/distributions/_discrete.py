@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from cupf.distributions import _draws as draws
+from cupf.distributions._algebra import is_whole, log, ratio, times
+from cupf.distributions._base import Independent
 from cupf.errors import ModelError
-from cupf.trace import draws
-from cupf.trace.algebra import is_whole, log, ratio, times
-from cupf.trace.distribution import Independent
-from cupf.trace.indexing import select
-from cupf.trace.symbols import Symbol, literal, operate, symbols_of
-from cupf.trace.ufuncs import where
+from cupf.symbolic.indexing import select
+from cupf.symbolic.symbols import Symbol, literal, operate, symbols_of
+from cupf.symbolic.ufuncs import where
 
 
 def _is_no_count(k: Symbol, *_: Symbol) -> Symbol:

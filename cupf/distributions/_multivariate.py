@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from cupf.trace import draws, linalg
-from cupf.trace.algebra import log, ratio
-from cupf.trace.distribution import Distribution, is_present
-from cupf.trace.signature import Shape
-from cupf.trace.symbols import Symbol, literal, symbols_of
-from cupf.trace.ufuncs import where
+from cupf.distributions import _draws as draws
+from cupf.distributions._algebra import log, ratio
+from cupf.distributions._base import Distribution, is_present
+from cupf.layout import Shape
+from cupf.symbolic import linalg
+from cupf.symbolic.symbols import Symbol, literal, symbols_of
+from cupf.symbolic.ufuncs import where
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,1 +1,1 @@
-"""The particle filter and its two engines. Private: the public names are in `cupf`."""
+"""ParticleFilter, and the CompiledFilter through which it runs, simulates and smooths."""

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from cupf.data.series import Series
 from cupf.errors import ModelError
 from cupf.filtering.options import Options
-from cupf.filtering.series import Series
-from cupf.trace.program import Program
-from cupf.trace.tracing import parameters
+from cupf.ir.program import Program
+from cupf.tracer.attributes import parameters
 
 
 def nan_error(model: Any, options: Options, program: Program, series: Series, nan_at: np.ndarray) -> ModelError:

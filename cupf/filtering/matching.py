@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+from cupf.data.observations import Observations
+from cupf.data.series import Series
 from cupf.errors import ModelError, ObservationShapeError
-from cupf.filtering.observations import Observations
-from cupf.filtering.series import Series
-from cupf.trace.program import Program
-from cupf.trace.signature import Layout, Shape, Signature
-from cupf.trace.tracing import trace_filter
+from cupf.ir.program import Program
+from cupf.layout import Layout, Shape
+from cupf.tracer.signature import Signature
+from cupf.tracer.trace import trace_filter
 
 
 def trace_series(

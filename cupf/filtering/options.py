@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from cupf.filtering.arrays import as_floats, finite_number, is_pandas, whole_number
-from cupf.filtering.engine import Settings
-from cupf.filtering.resampling import SCHEMES
+from cupf.data.coerce import as_floats, finite_number, is_pandas, whole_number
+from cupf.engines.base import Settings
+from cupf.engines.numpy.resampling import SCHEMES
+from cupf.layout import Shape
 from cupf.seeds import checked_seed
-from cupf.trace.signature import Shape
-from cupf.trace.tracing import attribute_shape
+from cupf.tracer.attributes import attribute_shape
 
 MAX_PARTICLES = 2**30
 MAX_FILTERS = 2**31 - 1

@@ -6,25 +6,27 @@ from typing import Any
 import numpy as np
 
 from cupf import seeds
-from cupf.filtering import saving, simulation, smoothing
-from cupf.filtering.advancing import Advancer
+from cupf.data.observations import count_steps
+from cupf.data.series import read_series
+from cupf.data.timeline import check_steps
+from cupf.device.arrays import current_log_weights, current_particles, device_name
+from cupf.device.cuda import choose
+from cupf.engines.records import blank_records
+from cupf.filtering import saving
+from cupf.filtering import simulate as simulation
+from cupf.filtering.advance import Advancer
 from cupf.filtering.archive import read_archive, write_archive
+from cupf.filtering.compiled import any_marked, met_nan, run_series
 from cupf.filtering.diagnostics import nan_error, warn_of_failures
-from cupf.filtering.observations import count_steps
+from cupf.filtering.distributed import run_shared
 from cupf.filtering.options import FILTERING, read_options
-from cupf.filtering.placement import current_log_weights, current_particles, device_name
 from cupf.filtering.plans import Planner, require_same_state
 from cupf.filtering.position import Position
-from cupf.filtering.records import blank_records
-from cupf.filtering.results import Paths, Result
-from cupf.filtering.runner import any_marked, met_nan, run_series
-from cupf.filtering.series import read_series
-from cupf.filtering.shared_run import run_shared
+from cupf.filtering.smoothing import smooth as smoothing
 from cupf.filtering.summaries import Quantiles, make_result, shaped
-from cupf.filtering.timeline import check_steps
-from cupf.gpu.device import choose
-from cupf.reporting.tables import Described, extent
-from cupf.trace.tracing import snapshot
+from cupf.results.filter import Paths, Result
+from cupf.results.tables import Described, extent
+from cupf.tracer.attributes import snapshot
 
 
 class ParticleFilter(Described):

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from cupf.filtering.engine import Engine
-from cupf.filtering.inputs import Input
+from cupf.data.inputs import Input
+from cupf.data.series import Series
+from cupf.engines.base import Engine
+from cupf.engines.records import require_room
+from cupf.filtering.compiled import make_engine
 from cupf.filtering.matching import trace_series
 from cupf.filtering.options import Options
-from cupf.filtering.records import require_room
-from cupf.filtering.runner import make_engine
-from cupf.filtering.series import Series
-from cupf.reporting.naming import labels_of
-from cupf.trace.program import Program
-from cupf.trace.signature import Layout, Shape, Signature
+from cupf.ir.program import Program
+from cupf.layout import Layout, Shape
+from cupf.results.labels import labels_of
+from cupf.tracer.signature import Signature
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cupf.filtering.engine import Cloud
+from cupf.data.timeline import NO_GAPS, GapRange
+from cupf.engines.base import Cloud
 from cupf.filtering.plans import Plan
-from cupf.filtering.timeline import NO_GAPS, GapRange
 
 
 class Position(NamedTuple):

@@ -8,19 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from cupf.data.timeline import NO_GAPS
+from cupf.device.arrays import placed
+from cupf.device.cuda import to_host
+from cupf.engines.base import Cloud
+from cupf.engines.numpy.random import STREAM_WORDS
 from cupf.errors import ObservationShapeError
-from cupf.filtering.advancing import Advancer
+from cupf.filtering.advance import Advancer
 from cupf.filtering.archive import damaged
-from cupf.filtering.engine import Cloud
-from cupf.filtering.generators import STREAM_WORDS
 from cupf.filtering.options import Options
-from cupf.filtering.placement import placed
 from cupf.filtering.plans import Plan, Planner, require_same_state
 from cupf.filtering.position import Position
-from cupf.filtering.timeline import NO_GAPS
-from cupf.gpu.device import to_host
-from cupf.trace.signature import Layout, Signature
-from cupf.trace.tracing import parameters, trace_filter
+from cupf.layout import Layout
+from cupf.tracer.attributes import parameters
+from cupf.tracer.signature import Signature
+from cupf.tracer.trace import trace_filter
 
 _SPELT_OUT = 16  # a larger array is known by its digest
 _SAME_MODEL = "Pass the model that the filter was saved with."

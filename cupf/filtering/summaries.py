@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from cupf.arrays.arguments import device_of
-from cupf.filtering.circular import circular_covariance, circular_mean, circular_variance
-from cupf.filtering.engine import Records
+from cupf.data.series import Series
+from cupf.device.cuda import array_module, to_host
+from cupf.engines.base import Records
 from cupf.filtering.options import Options
 from cupf.filtering.plans import Plan
-from cupf.filtering.quantiles import weighted_quantiles
-from cupf.filtering.results import History, Result
-from cupf.filtering.series import Series
-from cupf.gpu.device import array_module, to_host
-from cupf.trace.program import Program
-from cupf.trace.signature import Layout
+from cupf.ir.program import Program
+from cupf.layout import Layout
+from cupf.ops.arguments import device_of
+from cupf.ops.quantiles import weighted_quantiles
+from cupf.results.circular import circular_covariance, circular_mean, circular_variance
+from cupf.results.filter import History, Result
 
 _ALL = slice(None)
 

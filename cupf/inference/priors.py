@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from cupf.inference.families import Density, arguments_of, family_of
-from cupf.inference.scales import Space, like_attribute
-from cupf.trace.signature import Shape
-from cupf.trace.tracing import attribute_shape
+from cupf.inference.transforms import Space, like_attribute
+from cupf.layout import Shape
+from cupf.tracer.attributes import attribute_shape
 
 
 class Priors:

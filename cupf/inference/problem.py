@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from cupf import seeds
-from cupf.filtering.arrays import finite_number
-from cupf.filtering.engine import Settings
-from cupf.filtering.series import Series, read_series
-from cupf.filtering.wrappers import PerFilter
-from cupf.inference.scales import Space
+from cupf.data.coerce import finite_number
+from cupf.data.series import Series, read_series
+from cupf.data.wrappers import PerFilter
+from cupf.engines.base import Settings
+from cupf.inference.transforms import Space
 
 # Purposes for `seeds.key`, clear of the filter's.
 SCATTER, STARTING, SAMPLING, CLIMBING, JUDGING = range(16, 21)

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupf.filtering.arrays import whole_number
+from cupf.data.coerce import whole_number
 from cupf.filtering.options import MAX_FILTERS, read_varied
-from cupf.inference.scales import Space
+from cupf.inference.transforms import Space
 
 
 class Default(int):

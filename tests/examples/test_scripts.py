@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support.data import DATA, EUR_GBP_LOG_LIKELIHOOD
 
-from cupf.gpu.device import missing
+from cupf.device.cuda import missing
 
 EXAMPLES = DATA.parent
 pytest.importorskip("matplotlib")

@@ -6,8 +6,8 @@ from support.checks import assert_close, assert_mean_is, assert_same
 from support.models import OUTBREAK_INPUTS, BoxedWalk, Fragile, Outbreak, Station, Walk, paired
 
 import cupf
+from cupf.device.cuda import to_host
 from cupf.distributions import Normal
-from cupf.gpu.device import to_host
 from cupf.models import LinearGaussian
 
 

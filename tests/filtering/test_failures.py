@@ -10,9 +10,9 @@ from support.checks import assert_close, assert_same, by_step, joined, now
 from support.models import EVERYTHING, OUTBREAK_INPUTS, WALK_Y, BoxedWalk, Fragile, Outbreak, Walk, paired
 
 import cupf
+from cupf.device.cuda import to_host
 from cupf.distributions import Binomial, Normal
-from cupf.filtering import runner
-from cupf.gpu.device import to_host
+from cupf.filtering import compiled as runner
 
 CALM = np.array([0.1, 0.3, 0.0, -0.2, 0.1, 0.2, 0.0])
 

@@ -12,8 +12,8 @@ from support.kalman import random_system
 from support.models import WALK_Y, Walk
 
 import cupf
+from cupf.device.cuda import missing
 from cupf.distributions import Normal
-from cupf.gpu.device import missing
 from cupf.models import LinearGaussian
 
 

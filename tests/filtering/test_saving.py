@@ -15,8 +15,8 @@ from support.lockstep import PLACES, array_module_at
 from support.models import EVERYTHING, OUTBREAK_CASES, OUTBREAK_INPUTS, WALK_Y, BoxedWalk, Outbreak, Walk, paired
 
 import cupf
+from cupf.device.cuda import to_host
 from cupf.distributions import Normal
-from cupf.gpu.device import to_host
 
 load = cupf.ParticleFilter.load
 SAVED = Path(__file__).parent / "saved"

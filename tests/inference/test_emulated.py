@@ -24,7 +24,7 @@ def exact(rho, sigma):
 
 
 def test_smooth(monkeypatch):
-    monkeypatch.setattr("cupf.filtering.smoothing.free_bytes", lambda: 1 << 30)
+    monkeypatch.setattr("cupf.filtering.smoothing.smooth.free_bytes", lambda: 1 << 30)
     smoothed = cupf.ParticleFilter(Walk(), 500, batch=16, **KEYWORDS).smooth(WALK_Y, n_paths=100)
     errors = smoothed.mean - kalman_smoother(WALK_Y, **Walk().system()).mean[:, 0]
     assert (np.abs(errors.mean(axis=0)) < 5 * errors.std(axis=0) / 4).all() and errors.std() < 0.1

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cupf.gpu.sources import OPTIONS
+from cupf.device.sources import OPTIONS
 
 ARCHITECTURES = ("sm_75", "sm_90")
 

@@ -6,7 +6,7 @@ import functools
 import numpy as np
 import pytest
 
-from cupf.gpu.sources import compile_kernel
+from cupf.device.sources import compile_kernel
 from support.compilers import host_library
 
 BUILDS = ["g++", pytest.param("gpu", marks=pytest.mark.gpu)]

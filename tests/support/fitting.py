@@ -8,7 +8,7 @@ from scipy import stats
 
 import cupf
 from cupf.distributions import Normal
-from cupf.inference.shares import Share
+from cupf.inference.likelihood import Share
 
 PRIORS = {"rho": stats.beta(2, 2, loc=-1, scale=2), "sigma": stats.gamma(2, scale=0.5)}
 BOUNDS = {"rho": (-1, 1), "sigma": (0, np.inf)}

@@ -14,8 +14,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from cupf.filtering import gpu_pieces
-from cupf.gpu import device, sources
+from cupf.device import cuda as device
+from cupf.device import sources
+from cupf.engines.cuda import overlap as gpu_pieces
 from support.compilers import host_library
 
 PLACES = ["numpy", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)]

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import cupf
-from cupf.gpu.codegen import model_source
-from cupf.gpu.sources import source
-from cupf.trace.signature import Layout, Signature
-from cupf.trace.tracing import trace_filter
+from cupf.device.sources import source
+from cupf.engines.codegen import model_source
+from cupf.layout import Layout
+from cupf.tracer.signature import Signature
+from cupf.tracer.trace import trace_filter
 from support.compilers import host_library
 
 BACKENDS = ["cpu", "g++", pytest.param("cuda", marks=pytest.mark.gpu)]

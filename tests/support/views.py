@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cupf.gpu.device import free_bytes
+from cupf.device.cuda import free_bytes
 
 
 def scrambled(xp, array, rng):

@@ -1,0 +1,85 @@
+// What the samplers share: uniforms with fine tails, and logarithms that do not cancel. Plain C++.
+#pragma once
+#include "math/random.cuh"
+
+namespace sampling {
+
+// Every method accepts at least 65% of its proposals, so a sound generator never uses these up.
+constexpr int MAX_ATTEMPTS = 128;
+
+// Samplers are called, not inlined, and take the stream by value: a reference would push it out of the caller's
+// registers. So they hand back how far they got.
+template <class T>
+struct Drawn {
+  T value;
+  u32 calls;
+
+  __device__ __forceinline__ T taken_from(Stream& stream) const {
+    stream.counter.x = calls;
+    return value;
+  }
+};
+
+template <class T>
+__device__ __forceinline__ T infinity() { return (T)__int_as_float(0x7f800000); }
+
+template <class T>
+__device__ __forceinline__ T not_a_number() { return (T)__int_as_float(0x7fc00000); }
+
+template <class T>
+__device__ __forceinline__ bool finite_from_zero(T x) { return x >= 0 && x < infinity<T>(); }
+
+// In float these are within a few units of the last place, and the logarithm within 4e-7 next to 1.
+#ifdef __CUDA_ARCH__
+__device__ __forceinline__ float quick_ratio(float a, float b) { return __fdividef(a, b); }
+__device__ __forceinline__ float quick_log(float x) { return __logf(x); }
+#endif
+template <class T>
+__device__ __forceinline__ T quick_ratio(T a, T b) { return a / b; }
+template <class T>
+__device__ __forceinline__ T quick_log(T x) { return log(x); }
+
+// A uniform in (0, 1) made of 64 bits, so that a chance of 1e-9 is met as exactly as one of 0.5.
+template <class T>
+__device__ __forceinline__ T fine_uniform(u32 high, u32 low) {
+  const T below_one = sizeof(T) == 4 ? T(1 - 0x1p-24) : T(1 - 0x1p-53);
+  return fmin((T)high * T(0x1p-32) + ((T)low * T(0x1p-64) + T(0x1p-65)), below_one);
+}
+
+// A uniform point for a rejection method: `across` in [-1/2, 1/2] and `height` in (0, 1].
+template <class T>
+struct Dart {
+  T across, height;
+};
+
+// The dart of this attempt; attempts count up from 0. In float, one call of Philox, kept in `words`, serves two.
+template <class T>
+__device__ __forceinline__ Dart<T> throw_dart(Stream& stream, Words& words, int attempt) {
+  if constexpr (sizeof(T) == 4) {
+    words = attempt % 2 ? Words{words.z, words.w, 0, 0} : stream.next();
+    return {(float)(int)words.x * 0x1p-32f, (float)words.y * 0x1p-32f + 0x1p-33f};
+  } else {
+    words = stream.next();
+    return {uniform_double(words.x, words.y) - 0.5, uniform_double(words.z, words.w)};
+  }
+}
+
+// atanh(v) / v - 1 for |v| up to 1/3, to the last place.
+template <class T>
+__device__ __forceinline__ T atanh_series(T v) {
+  constexpr int TERMS = sizeof(T) == 4 ? 7 : 16;
+  T sum = 0;
+#pragma unroll
+  for (int k = TERMS; k > 0; --k) sum = sum * (v * v) + T(1) / T(2 * k + 1);
+  return sum * (v * v);
+}
+
+// The same for |v| under 1. With v = t / (2 + t), log(1 + t) is 2 v (1 + this), which lets a caller cancel the
+// leading terms on paper rather than in floating point (Loader 2000).
+template <class T>
+__device__ __forceinline__ T atanh_excess(T v) {
+  if (fabs(v) <= T(1) / 3) return atanh_series(v);
+  return quick_ratio(quick_log(quick_ratio(1 + v, 1 - v)), 2 * v) - 1;
+}
+
+}  // namespace sampling

@@ -1,1 +1,0 @@
-"""What the stand-alone kernels share: checking arrays, describing their memory, and hearing of faults. Private."""

@@ -1,0 +1,148 @@
+"""A checked series of observations, times and inputs, and the spans that an engine is fed from it."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from cupf.data.coerce import as_floats, whole_number
+from cupf.data.inputs import Input, read_inputs, require_same_order
+from cupf.data.observations import Observations, read_observations, without_times
+from cupf.data.timeline import MAX_STEPS, NO_GAPS, GapRange, Timeline, count_substeps, read_timeline
+from cupf.data.wrappers import interpolate
+from cupf.engines.base import Span
+from cupf.ir.program import Feed, Program
+from cupf.layout import Layout, Shape
+
+
+@dataclass(slots=True, eq=False)
+class Series:
+    """It may hold views of the user's arrays, so it lasts no longer than the call that was given them."""
+
+    y: Observations | None  # None when simulating, and in `advance`, whose y stays on its device
+    timeline: Timeline
+    inputs: dict[Any, Input]
+    first_step: int  # since the filter's start
+
+    def __len__(self) -> int:
+        return len(self.timeline.edges) - 1
+
+    @property
+    def times(self) -> np.ndarray:
+        return self.timeline.edges[1:]
+
+    @property
+    def index(self) -> Any:
+        return None if self.y is None else self.y.index
+
+    @property
+    def observed(self) -> Layout | None:
+        return None if self.y is None else self.y.layouts[0]
+
+    @property
+    def input_shapes(self) -> tuple[tuple[Any, Shape], ...]:
+        return tuple([(name, each.shape) for name, each in self.inputs.items()]) if self.inputs else ()
+
+    def select(self, filters: slice | np.ndarray) -> "Series":
+        """The series of some of the filters."""
+
+        def chosen(array: np.ndarray) -> np.ndarray:
+            return array if len(array) == 1 else array[filters]
+
+        y = None if self.y is None else self.y._replace(parts=[chosen(part) for part in self.y.parts])
+        inputs = {name: each._replace(values=chosen(each.values)) for name, each in self.inputs.items()}
+        return replace(self, y=y, inputs=inputs)
+
+    def warn_of_unused_dates(self, program: Program) -> None:
+        if self.y is not None and self.y.uneven and (program.reads_dt or program.max_dt is not None):
+            warnings.warn(
+                "y's dates are unevenly spaced and the model depends on the gaps, but without times every gap is 1. "
+                "Pass times, in the model's unit, or y.to_numpy() if every row is meant to be one step.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def most_substeps(self, program: Program) -> int:
+        """Of any one step. Raises if the gaps do not suit the model."""
+        if program.max_dt is None:
+            if not program.reads_dt:
+                self.timeline.check_even()
+            return 1
+        longest = self.timeline.same_gap or float(self.timeline.gaps(0, len(self)).max(initial=0.0))
+        return max(count_substeps(longest, program.max_dt), 1)
+
+    def span(self, program: Program, start: int, stop: int) -> Span:
+        substeps = self.timeline.substeps(start, stop, program.max_dt)
+        feeds = {}
+        for name, stage in program.stages.items():
+            if name != "initial" or self.first_step + start == 0:
+                feeds[name] = self._feeds(name, stage.feeds, start, stop, substeps) if stage.feeds else []
+        check = self.y.require_finite if start == 0 and self.y is not None and self.y.unchecked else None
+        return Span(self.first_step + start, substeps, feeds, False, check)
+
+    def _feeds(self, stage: str, feeds: tuple[Feed, ...], start: int, stop: int, substeps: np.ndarray) -> list[Any]:
+        """An array for each feed, with a row for each step, or in a transition for each substep."""
+        steps: Any = slice(start, start + 1 if stage == "initial" else stop)
+        counts = None
+        if stage == "transition" and not (self.timeline.same_gap and substeps[-1] == stop - start):
+            counts = substeps[1:] - substeps[:-1]
+        rows = steps if counts is None else np.arange(start, stop).repeat(counts)
+        arrays: list[Any] = []
+        t = None
+        for kind, name, position in feeds:
+            knots = self.inputs[name].knots if kind == "input" else None
+            if kind == "y":
+                arrays.append(None if self.y is None else self.y.column(position, rows))
+            elif kind == "input" and knots is None:
+                arrays.append(self.inputs[name].values[:, rows, position])
+            elif kind == "first":  # only stages with a row for each step read it
+                arrays.append(np.zeros((1, steps.stop - start)))
+                arrays[-1][0, 0] = self.first_step + start == 0
+            elif kind == "dt":
+                arrays.append(self.timeline.lengths(stage, steps, counts)[None])
+            else:
+                t = self.timeline.starts(stage, steps, counts) if t is None else t
+                if knots is None:
+                    arrays.append(t[None])
+                else:
+                    arrays.append(interpolate(knots, self.inputs[name].values[:, :, position], t, name))
+        return arrays
+
+
+def read_series(
+    y: Any,
+    times: Any,
+    inputs: Any,
+    *,
+    previous_time: float | None,
+    first_step: int = 0,
+    n_filters: int | None = None,
+    earlier_gaps: GapRange = NO_GAPS,
+    single: bool = False,
+    defer: bool = False,
+) -> Series:
+    """Checks what a user gave. `previous_time` is None without a t0, and `n_filters` without a batch.
+
+    `single` says that there is one observation, and that nothing has a time axis. With `defer`, the first span
+    carries the check that a large `y` is finite, to be made while a GPU works.
+    """
+    observations = read_observations(y, n_filters, single, defer)
+    n_steps = observations.parts[0].shape[1]
+    timeline = read_timeline(times, n_steps, previous_time, first_step, earlier_gaps, single)
+    rows = read_inputs(inputs, n_steps, n_filters, single)
+    if observations.index is not None:
+        if times is None:
+            observations = without_times(observations)
+        if rows:
+            require_same_order(inputs, observations.index)
+    return Series(observations, timeline, rows, first_step)
+
+
+def count_future_steps(n_steps: Any, times: Any) -> int:
+    """The length of a series that is still to be drawn."""
+    if n_steps is not None:
+        return whole_number(n_steps, "n_steps", 0, MAX_STEPS)
+    if times is None:
+        raise TypeError("Neither n_steps nor times is given. Pass one, to say how far to go.")
+    return as_floats(times, "times").size

@@ -1,0 +1,189 @@
+"""Every draw, for one value, made of fixed normals and uniforms and the four samplers. NaN outside its domain."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cupf.distributions._algebra import checked, every, from_zero, is_whole, narrow, total, widen
+from cupf.errors import ModelError
+from cupf.ir import numpy_operations as matrices
+from cupf.symbolic import linalg
+from cupf.symbolic.context import active
+from cupf.symbolic.symbols import Symbol, lift, literal, operate, symbols_of
+from cupf.symbolic.ufuncs import where
+
+_SUM_TOLERANCE = 1e-5  # of probabilities, which may have been added up in float32
+
+
+def _draw(op: str, *arguments: Any) -> Symbol:
+    return Symbol(active(), active().draw(op, *(lift(argument).index for argument in arguments)))
+
+
+def capped(shape: Symbol) -> Symbol:
+    """Degrees of freedom or a size, which may be infinite: past this they make no difference."""
+    return operate("minimum", shape, 10**18)
+
+
+def standard_normal() -> Symbol:
+    return _draw("normal")
+
+
+def random() -> Symbol:
+    return _draw("uniform")
+
+
+def normal(loc: Symbol, scale: Symbol) -> Symbol:
+    return linalg.inner([from_zero(narrow(scale))], [standard_normal()], loc)
+
+
+def lognormal(mu: Symbol, sigma: Symbol) -> Symbol:
+    return operate("exp", normal(mu, sigma))
+
+
+def uniform(low: Symbol, high: Symbol) -> Symbol:
+    drawn = low + from_zero(narrow(high) - low) * random()
+    return drawn if low.is_literal(0) else operate("minimum", drawn, high)  # the sum may round up past it
+
+
+def exponential(scale: Symbol) -> Symbol:
+    return -from_zero(narrow(scale)) * operate("log", random())
+
+
+def laplace(loc: Symbol, scale: Symbol) -> Symbol:
+    u = random()
+    size = operate("log", 2 * operate("minimum", u, 1 - u))
+    return loc + from_zero(narrow(scale)) * operate("copysign", size, u - literal(0.5))
+
+
+def gamma(shape: Symbol, scale: Symbol) -> Symbol:
+    return narrow(operate("exp", _draw("log_gamma", shape)) * widen(from_zero(scale)))
+
+
+def beta(a: Symbol, b: Symbol) -> Symbol:
+    odds = _draw("log_gamma", checked(a, a > 0)) - _draw("log_gamma", checked(b, b > 0))
+    return operate("expit", narrow(odds))
+
+
+def _log_gamma_of_mean_one(shape: Symbol) -> Symbol:
+    shape = checked(capped(shape), shape > 0)
+    return narrow(_draw("log_gamma", shape) - operate("log", widen(shape)))
+
+
+def student_t(df: Symbol, loc: Symbol, scale: Symbol) -> Symbol:
+    return loc + from_zero(narrow(scale)) * (standard_normal() * operate("exp", -_log_gamma_of_mean_one(df / 2) / 2))
+
+
+def von_mises(mu: Symbol, kappa: Symbol) -> Symbol:
+    """From -pi to pi, as NumPy's."""
+    angle = mu + _draw("von_mises", kappa)
+    if mu.is_literal(0):
+        return angle
+    return angle - literal(math.tau) * operate("rint", angle * literal(1 / math.tau))
+
+
+def bernoulli(p: Symbol) -> Symbol:
+    return checked(random() < p, p >= 0, p <= 1)
+
+
+def binomial(n: Symbol, p: Symbol) -> Symbol:
+    # The sampler would see a hoisted size only after it is rounded to the filter's dtype.
+    return _draw("binomial", checked(n, is_whole(n)) if n.hoisted else n, p)
+
+
+def poisson(mean: Symbol) -> Symbol:
+    return _draw("poisson", mean)
+
+
+def negative_binomial(mean: Symbol, size: Symbol) -> Symbol:
+    return poisson(from_zero(mean) * operate("exp", _log_gamma_of_mean_one(size)))
+
+
+def _adds_up_to_one(p: Sequence[Symbol]) -> Symbol:
+    return abs(total(p) - 1) <= literal(_SUM_TOLERANCE)
+
+
+def are_probabilities(p: Sequence[Symbol]) -> Symbol:
+    return every([_adds_up_to_one(p), *(chance >= 0 for chance in p)])
+
+
+def categorical(p: Sequence[Symbol]) -> Symbol:
+    """The uniform is scaled by the last running sum, so rounding never picks a category of probability 0."""
+    *edges, last = itertools.accumulate(map(narrow, p))
+    point = random() * last
+    return checked(total(point >= edge for edge in edges), are_probabilities(p))
+
+
+def integer_below(count: int) -> Symbol:
+    if count <= 256:
+        return operate("floor", random() * count)
+    fine = (widen(operate("floor", random() * 2**20)) + widen(random())) / 2**20  # one float32 has too few values
+    return narrow(operate("minimum", operate("floor", fine * count), count - 1))
+
+
+def _split(n: Symbol, weights: Sequence[Symbol]) -> list[Symbol]:
+    """Shares `n` out, by one binomial after another."""
+    tails = list(itertools.accumulate(reversed(weights)))[::-1]
+    counts = []
+    for weight, tail in zip(weights[:-1], tails, strict=False):
+        counts.append(binomial(n, where(tail == 0, 0, weight / tail)))
+        n = n - counts[-1]
+    return [*counts, n]
+
+
+def multinomial(n: Symbol, p: Sequence[Symbol]) -> list[Symbol]:
+    """As in NumPy, the last category takes whatever probability the others leave."""
+    weights = [*map(narrow, p[:-1]), where(_adds_up_to_one(p), p[-1], 1 - total(p[:-1]))]
+    whole = [n >= 0, is_whole(n)] if len(p) == 1 else []
+    return _split(checked(n, *whole, *(weight >= 0 for weight in (*weights, p[-1]))), weights)
+
+
+def euler_multinomial(n: Symbol, rates: Sequence[Symbol], dt: Symbol) -> list[Symbol]:
+    """Those who leave by each of several competing routes (Breto, He, Ionides and King 2009)."""
+    rates = [from_zero(narrow(rate)) for rate in rates]
+    return _split(binomial(n, -operate("expm1", total(rates) * -from_zero(dt))), rates)
+
+
+def mean_and_covariance(mean: Any, cov: Any) -> tuple[np.ndarray, np.ndarray]:
+    """A vector and a matrix that fit. A traced matrix that is not symmetric becomes NaN."""
+    centre, matrix = np.atleast_1d(symbols_of(mean)), symbols_of(cov)
+    size = len(centre)
+    if centre.ndim != 1 or not (matrix.shape == (size, size) or matrix.size == size == 1):
+        raise ModelError(
+            f"A mean of shape {np.shape(symbols_of(mean))} and a covariance of shape {matrix.shape} do not fit: "
+            "they must be (n,) and (n, n). For independent components, write Normal(mean, standard_deviations)."
+        )
+    matrix = matrix.reshape(size, size)
+    known = [entry.known for entry in matrix.flat]
+    if None not in known:
+        check_covariance(np.reshape(known, matrix.shape), "cov")
+        return centre, matrix
+    for row, column in zip(*np.tril_indices(size, -1), strict=True):
+        below, above = matrix[row, column], matrix[column, row]
+        if below.index != above.index:
+            slack = literal(1e-10) * matrix[row, row] * matrix[column, column]
+            matrix[row, column] = checked(below, (below - above) ** 2 <= slack)
+    return centre, matrix
+
+
+def check_covariance(matrix: np.ndarray, name: str) -> None:
+    sizes = np.sqrt(np.abs(np.diagonal(matrix)))
+    with np.errstate(all="ignore"):
+        if not np.isfinite(matrix).all():
+            fault = "holds NaN or infinity"
+        elif (np.abs(matrix - matrix.T) > 1e-5 * np.outer(sizes, sizes)).any():
+            fault = "is not symmetric. If it is a factor L, pass L @ L.T"
+        elif np.isnan(matrices.cholesky(*matrix.flat)).any():
+            fault = f"is not positive semidefinite: its smallest eigenvalue is {np.linalg.eigvalsh(matrix)[0]:.3g}"
+        else:
+            return
+    raise ModelError(f"{name} must be a covariance matrix, but it {fault}.")
+
+
+def multivariate_normal(mean: np.ndarray, cov: np.ndarray) -> list[Symbol]:
+    """Takes what `mean_and_covariance` gives."""
+    factor = symbols_of(linalg.cholesky(cov))
+    normals = [standard_normal() for _ in mean]
+    return [linalg.inner(row, normals, centre) for row, centre in zip(factor, mean, strict=True)]

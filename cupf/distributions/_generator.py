@@ -1,0 +1,130 @@
+"""`step.rng`: the methods of `numpy.random.Generator` that can be traced, with the same arguments."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cupf.distributions import _draws as draws
+from cupf.errors import ModelError
+from cupf.symbolic.indexing import take
+from cupf.symbolic.symbols import Symbol, array_of, is_traced, symbols_of, wrap
+
+
+def _shape(size: Any, *shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """That of the draws, given those of the arguments."""
+    common = np.broadcast_shapes(*shapes)
+    if size is None:
+        return common
+    shape = tuple(map(operator.index, size if isinstance(size, tuple | list) else (size,)))
+    if np.broadcast_shapes(shape, common) != shape:
+        raise ModelError(f"size={shape} is too small for arguments of shape {common}. Leave it out.")
+    return shape
+
+
+def _independent(draw: Callable[..., Symbol], size: Any, *arguments: Any) -> Any:
+    arrays = [symbols_of(argument) for argument in arguments]
+    shape = _shape(size, *(array.shape for array in arrays))
+    arrays = [np.broadcast_to(array, shape) for array in arrays]
+    return wrap(array_of([draw(*(array[index] for array in arrays)) for index in np.ndindex(shape)], shape))
+
+
+def _counts(draw: Callable[..., list[Symbol]], size: Any, n: Any, weights: Any, *others: Any) -> Any:
+    """One vector of counts for each element of `n`, each vector along the last axis of `weights`, and so on."""
+    rows, scalars = symbols_of(weights), [symbols_of(value) for value in (n, *others)]
+    if not rows.ndim or not rows.shape[-1]:
+        raise ModelError(f"A vector of probabilities or rates is needed here, but this has shape {rows.shape}.")
+    shape = _shape(size, rows.shape[:-1], *(array.shape for array in scalars))
+    rows, scalars = np.broadcast_to(rows, shape + rows.shape[-1:]), [np.broadcast_to(s, shape) for s in scalars]
+    counts = []
+    for index in np.ndindex(shape):
+        first, *rest = (array[index] for array in scalars)
+        counts += draw(first, list(rows[index]), *rest)
+    return array_of(counts, rows.shape)
+
+
+class Generator:
+    """Draws for one particle. An argument outside its domain gives NaN."""
+
+    def random(self, size: Any = None) -> Any:
+        return _independent(draws.random, size)
+
+    def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
+        return _independent(draws.uniform, size, low, high)
+
+    def standard_normal(self, size: Any = None) -> Any:
+        return _independent(draws.standard_normal, size)
+
+    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
+        return _independent(draws.normal, size, loc, scale)
+
+    def multivariate_normal(
+        self,
+        mean: Any,
+        cov: Any,
+        size: Any = None,
+        check_valid: str = "warn",
+        tol: float = 1e-8,
+        *,
+        method: str = "svd",
+    ) -> Any:
+        """The last three are ignored: `cov` is always checked, and factored by Cholesky's method."""
+        (centre, matrix), shape = draws.mean_and_covariance(mean, cov), _shape(size)
+        drawn = [value for _ in range(math.prod(shape)) for value in draws.multivariate_normal(centre, matrix)]
+        return array_of(drawn, shape + centre.shape)
+
+    def lognormal(self, mean: Any = 0.0, sigma: Any = 1.0, size: Any = None) -> Any:
+        return _independent(draws.lognormal, size, mean, sigma)
+
+    def laplace(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
+        return _independent(draws.laplace, size, loc, scale)
+
+    def standard_t(self, df: Any, size: Any = None) -> Any:
+        return _independent(draws.student_t, size, df, 0, 1)
+
+    def exponential(self, scale: Any = 1.0, size: Any = None) -> Any:
+        return _independent(draws.exponential, size, scale)
+
+    def gamma(self, shape: Any, scale: Any = 1.0, size: Any = None) -> Any:
+        return _independent(draws.gamma, size, shape, scale)
+
+    def beta(self, a: Any, b: Any, size: Any = None) -> Any:
+        return _independent(draws.beta, size, a, b)
+
+    def vonmises(self, mu: Any, kappa: Any, size: Any = None) -> Any:
+        return _independent(draws.von_mises, size, mu, kappa)
+
+    def binomial(self, n: Any, p: Any, size: Any = None) -> Any:
+        return _independent(draws.binomial, size, n, p)
+
+    def poisson(self, lam: Any = 1.0, size: Any = None) -> Any:
+        return _independent(draws.poisson, size, lam)
+
+    def multinomial(self, n: Any, pvals: Any, size: Any = None) -> Any:
+        return _counts(draws.multinomial, size, n, pvals)
+
+    def euler_multinomial(self, n: Any, rates: Any, dt: Any) -> Any:
+        """How many of `n` leave at each of the competing rates within `dt`. Those who stay are left out."""
+        return _counts(draws.euler_multinomial, None, n, rates, dt)
+
+    def choice(self, a: Any, size: Any = None, replace: bool = True, p: Any = None) -> Any:
+        options = symbols_of(a) if is_traced(a) else np.asarray(a)
+        count = len(options) if options.ndim else operator.index(a)
+        if count < 1 or (not replace and math.prod(_shape(size)) > 1):
+            raise ModelError("choice needs at least one option, and draws several only with replace=True.")
+        if p is None:
+            index = _independent(lambda: draws.integer_below(count), size)
+        else:
+            chances = symbols_of(p)
+            if chances.shape != (count,):
+                raise ModelError(f"choice has {count} options, but p has shape {chances.shape}.")
+            index = _independent(lambda: draws.categorical(list(chances)), size)
+        return take(options, index) if options.ndim else index
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        known = ", ".join(method for method in vars(Generator) if not method.startswith("_"))
+        raise ModelError(f"step.rng has no method {name!r}. It has {known}.")

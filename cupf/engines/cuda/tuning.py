@@ -1,0 +1,173 @@
+"""Picks the filter's kernel and its shape. Only the size of a team may depend on the batch: the bits do not."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from cupf.device.sources import source
+from cupf.engines.codegen import model_source
+from cupf.ir.program import Program
+
+_MOST_PARTS = 1024  # segments in a filter, and tiles in a segment: what a warp searches in two rounds
+_MOST_STAGED = 100_000  # bytes of shared memory, past which fewer blocks would fit a multiprocessor
+_REGISTERS = 1 << 16  # of a multiprocessor
+
+
+@dataclass(frozen=True)
+class Options:
+    """What is compiled into the kernel, besides the model and the shape."""
+
+    dtype: np.dtype
+    resampling: str
+    moments: int
+    history: bool
+    drop_nan: bool
+    advance: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    resident: bool
+    most_threads: int  # a power of two, which the kernel is compiled for
+    threads: int
+    items: int  # particles that a thread holds
+    registers: int  # that a thread may use
+    shared_bytes: int
+    columns: int  # of moments
+    tiles: int
+    segment_tiles: int
+    staged: bool = False  # whether states are written through shared memory
+
+    @property
+    def segments(self) -> int:
+        return -(-self.tiles // self.segment_tiles)
+
+
+class _Block(NamedTuple):
+    threads: int
+    items: int
+    registers: int
+
+
+def plan_filter(program: Program, options: Options, n_particles: int, shared_limit: int) -> Plan:
+    features = program.n_features
+    columns = (0, features, 2 * features, features + features * (features + 1) // 2)[options.moments]
+    threads, items, registers = _resident_shape(program, options.dtype, n_particles)
+    most_threads = _power_of_two(threads)
+    shared = _shared_bytes(program, options, True, most_threads, items, columns)
+    if most_threads * registers <= _REGISTERS and shared <= shared_limit:
+        return Plan(True, most_threads, threads, items, registers, shared, columns, 1, 1)
+
+    threads, items, registers = _tiled_shape(program, options.dtype, n_particles)
+    shared = _shared_bytes(program, options, False, threads, items, columns)
+    if shared > shared_limit:
+        raise ValueError(
+            f"This model's {program.n_narrow:,} constants and {columns:,} moments need {shared:,} bytes of shared "
+            f"memory, and the GPU has {shared_limit:,}. Record 'var' in place of 'cov', use float32, or pass "
+            "device='cpu'."
+        )
+    if n_particles > (most := threads * items * _MOST_PARTS**2):
+        raise ValueError(
+            f"n_particles is {n_particles:,}, and a GPU runs at most {most:,} of this model in one filter. Use fewer, "
+            "and a batch of such filters."
+        )
+    tiles = -(-n_particles // (threads * items))
+    state_bytes = program.n_states * options.dtype.itemsize
+    staging = threads * (state_bytes + 16)
+    staged = state_bytes not in (4, 8, 16) and shared + staging <= min(shared_limit, _MOST_STAGED)
+    shared += staging * staged
+    return Plan(False, threads, threads, items, registers, shared, columns, tiles, -(-tiles // _MOST_PARTS), staged)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _resident_shape(program: Program, dtype: np.dtype, n_particles: int) -> _Block:
+    items, registers = _thread_load(program, dtype)
+    # A small filter is quicker with more threads, and has too few warps to fill a multiprocessor otherwise.
+    if items == 8 and n_particles <= (128 if program.n_states <= 2 else 512):
+        items, registers = 4, 64
+    # If the model is short, staying in one block is worth crowding the registers.
+    roomy = program.n_states * dtype.itemsize <= 128 and _operations(program) <= 500 and not _has_samplers(program)
+    if items == 1 and roomy and n_particles * registers > _REGISTERS:
+        items = 2
+    return _Block(-(-n_particles // (32 * items)) * 32, items, registers)
+
+
+def _tiled_shape(program: Program, dtype: np.dtype, n_particles: int) -> _Block:
+    items, registers = _thread_load(program, dtype)
+    if n_particles <= 512 * 128 * min(items, 4):  # small tiles spread one filter over more multiprocessors
+        return _Block(128, items, registers)
+    return _Block(256, items, registers)
+
+
+def _thread_load(program: Program, dtype: np.dtype) -> tuple[int, int]:
+    """The most particles that a thread should hold, and its registers. They share its shuffles and calls of Philox."""
+    state_bytes, single = program.n_states * dtype.itemsize, dtype.itemsize == 4
+    if state_bytes > 128:
+        return 1, 256 if state_bytes > 192 else 128
+    if _has_samplers(program) or _operations(program) > 1500:
+        return 1, 64 if single and state_bytes <= 32 else 128
+    if single and state_bytes <= 16 and _operations(program) <= 200:
+        return 8, 128
+    return 4 if state_bytes <= 32 else 2 if state_bytes <= 64 else 1, 128
+
+
+def _operations(program: Program) -> int:
+    return sum(stage.size for name, stage in program.stages.items() if name != "initial")
+
+
+def _has_samplers(program: Program) -> bool:
+    return any(stage.has_samplers for stage in program.stages.values())
+
+
+def _shared_bytes(program: Program, options: Options, resident: bool, threads: int, items: int, columns: int) -> int:
+    """Room for the kernel's `Shared`; the compiler checks that it is enough."""
+    tile, warps, ladders = threads * items, threads // 32, 2 if options.resampling == "residual" else 1
+    marks = {"systematic": 1, "stratified": 2}.get(options.resampling, 0)  # words for each particle
+    values = tile + program.n_narrow + warps * (columns + 1)
+    if resident:
+        values += tile * (program.n_states + (0 if marks else ladders))
+    else:
+        values += ladders * _MOST_PARTS * 8 // options.dtype.itemsize
+    return values * options.dtype.itemsize + 4 * tile * marks + 64 * warps + 320
+
+
+def filter_source(program: Program, options: Options, plan: Plan) -> str:
+    numbers = {
+        "THREADS": plan.most_threads,
+        "ITEMS": plan.items,
+        "BLOCKS": min(_REGISTERS // (plan.most_threads * plan.registers), 16),  # sm_75 holds no more than 16
+        "SHARED_BYTES": plan.shared_bytes,
+        "MOMENTS": options.moments,
+        "PARTS_EACH": _power_of_two(-(-max(plan.segments, plan.segment_tiles) // plan.most_threads)),
+    }
+    switches = {
+        "HISTORY": options.history,
+        "DROP_NAN": options.drop_nan,
+        "ADVANCE": options.advance,
+        "NESTED": plan.segment_tiles > 1,
+        "STAGED": plan.staged,
+    }
+    lines = [f"constexpr int {name} = {value};" for name, value in numbers.items()]
+    lines += [f"constexpr bool {name} = {int(value)};" for name, value in switches.items()]
+    lines.append(f"constexpr Scheme SCHEME = Scheme::{options.resampling.upper()};")
+    generated = {"model.cuh": model_source(program, options.dtype).code, "options.cuh": "\n".join(lines)}
+    return source("filter/resident.cu" if plan.resident else "filter/tiled/tiled.cu", generated)
+
+
+def plan_teams(n_filters: int, segments: int, capacity: int, multiprocessors: int) -> tuple[int, int]:
+    """How many teams to launch, and the blocks of each, when `capacity` blocks can run at once."""
+
+    def cost(blocks: int) -> float:
+        teams = min(n_filters, capacity // blocks)
+        crowding = 0.7 + 0.3 * -(-teams * blocks // multiprocessors)  # a lone block mostly waits
+        meeting = 0.6 if blocks > 1 else 0.3  # in the time of one tile
+        return -(-n_filters // teams) * (-(-segments // blocks) * crowding + meeting)
+
+    blocks = min(range(min(segments, capacity), 0, -1), key=cost)
+    teams = min(n_filters, capacity // blocks)
+    # A block to spare takes the records off the others' hands.
+    return teams, blocks + (blocks == segments > 1 and teams * (blocks + 1) <= capacity)

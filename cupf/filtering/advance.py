@@ -1,0 +1,151 @@
+"""`advance`: one step on the caller's own arrays. What was worked out for one call is kept for the next."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cupf import seeds
+from cupf.data.coerce import as_floats, finite_number
+from cupf.data.inputs import Input, read_inputs
+from cupf.data.observations import Observations, unnamed
+from cupf.data.series import Series
+from cupf.data.timeline import NO_GAPS, Timeline, check_steps
+from cupf.device.cuda import array_module, on_gpu
+from cupf.engines.base import Span
+from cupf.filtering.compiled import make_engine
+from cupf.filtering.matching import trace_series
+from cupf.filtering.options import ADVANCING, Options, read_settings
+from cupf.ops.arguments import device_of
+
+_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
+
+
+class Advancer:
+    def __init__(self, model: Any, options: Options, seed: int, calls: int = 0) -> None:
+        self.model, self.options, self.seed, self.calls = model, options, seed, calls
+        self._key = seeds.key(seed, ADVANCING)
+        self._routes: dict[tuple, _Route] = {}
+
+    def advance(
+        self, particles: Any, log_weights: Any, y: Any, noise: Any, uniforms: Any, t: Any, dt: Any, inputs: Any
+    ) -> tuple[Any, Any]:
+        gpu = particles.data.device_id if on_gpu(particles) else None
+        if gpu is None:
+            particles = np.ascontiguousarray(as_floats(particles, "particles"))
+        elif particles.dtype not in _FLOATS or not particles.flags.c_contiguous:
+            particles = _converted(particles, "particles", particles, particles.dtype)
+        log_weights, y = _like(log_weights, "log_weights", particles, gpu), _like(y, "y", particles, gpu)
+        rows, shapes = {}, (gpu, particles.dtype, particles.shape, log_weights.shape, y.shape)
+        if inputs is not None:
+            rows = read_inputs(inputs, 1, len(particles), single=True)
+            shapes += tuple((name, each.shape) for name, each in rows.items())  # type: ignore[assignment]
+        route = self._routes.get(shapes)
+        if route is None:
+            route = self._routes[shapes] = _Route(self.model, self.options, particles, log_weights, y, rows, gpu)
+        span = route.span(finite_number(t, "t"), finite_number(dt, "dt"), rows)
+        if noise is not None:
+            noise = route.checked_noise(_like(noise, "noise", particles, gpu), span)
+        if uniforms is not None:
+            uniforms = route.checked_uniforms(_like(uniforms, "uniforms", particles, gpu))
+        check_steps(self.calls + 1)
+        y = y if y.ndim == 2 else y.reshape(len(y), -1)
+        span = Span(self.calls, span.substeps, span.feeds)
+        moved = route.engine.advance(particles, log_weights, y, noise, uniforms, span, route.constants, self._key)
+        self.calls += 1
+        return moved
+
+
+class _Route:
+    """The engine for arrays of one device, dtype and shape."""
+
+    def __init__(
+        self, model: Any, options: Options, particles: Any, log_weights: Any, y: Any, rows: dict, gpu: int | None
+    ) -> None:
+        self.shape = _checked_shape(options, particles, log_weights, y)
+        sizes = read_settings(*self.shape[:2], dtype=particles.dtype)
+        self.settings = replace(sizes, resampling=options.settings.resampling, drop_nan=options.settings.drop_nan)
+        # A blank y takes the model's own layout, so that named channels lie flat in the order of its keys.
+        blank = Observations([np.empty((1, 1, 0))], (unnamed(y.shape[1:]),), blank=True)
+        self.program, series = trace_series(model, _series(blank, 0.0, 1.0, rows), options.varied_shapes)
+        assert series.observed is not None
+        if y.size != len(y) * series.observed.size:
+            needed = (len(y), series.observed.size)
+            raise ValueError(f"y has shape {y.shape}, but the model observes {needed[1]} value(s). Pass {needed}.")
+        if self.shape[2] != self.program.n_states:
+            raise ValueError(
+                f"particles has shape {self.shape}, but the model's state has {self.program.n_states} value(s). "
+                f"Pass {(*self.shape[:2], self.program.n_states)}."
+            )
+        self.constants = self.program.constants(options.varied)
+        self.engine = make_engine(self.program, self.settings, gpu)
+        self._reads_time = any(feed.kind == "t" for stage in self.program.stages.values() for feed in stage.feeds)
+        self._last: tuple[Any, Any] = (None, None)
+
+    def span(self, t: float, dt: float, rows: dict[Any, Input]) -> Span:
+        when = (t if self._reads_time else None, dt)
+        if rows or when != self._last[0]:
+            if dt < 0:
+                raise ValueError(f"dt is {dt}. Pass the time from t to the observation, which is 0 or more.")
+            series = _series(None, t, dt, rows)
+            series.most_substeps(self.program)
+            self._last = (when, series.span(self.program, 0, 1))
+        return self._last[1]
+
+    def checked_noise(self, noise: Any, span: Span) -> Any:
+        normals, substeps = self.program.stages["transition"].n_normals, span.substeps[1]
+        if normals != self.shape[2] or substeps != 1:
+            raise ValueError(
+                f"noise replaces one normal draw for each of the state's {self.shape[2]} value(s), but this "
+                f"transition makes {normals} in each of {substeps} substep(s). Leave noise out."
+            )
+        if noise.shape != self.shape:
+            raise ValueError(f"noise has shape {noise.shape}. Pass standard normals of the particles', {self.shape}.")
+        return noise
+
+    def checked_uniforms(self, uniforms: Any) -> Any:
+        if self.settings.resampling != "systematic":
+            raise ValueError(
+                f"uniforms is the one draw of systematic resampling, and this filter's is {self.settings.resampling}. "
+                "Leave it out, or use resampling='systematic'."
+            )
+        if uniforms.shape != self.shape[:1]:
+            raise ValueError(f"uniforms has shape {uniforms.shape}. Pass one for each filter, {self.shape[:1]}.")
+        if on_gpu(uniforms):
+            return uniforms  # checking them would wait for the GPU
+        if not ((uniforms >= 0) & (uniforms <= 1)).all():
+            raise ValueError("uniforms holds a value that is not from 0 to 1. Pass draws such as rng.random(B).")
+        return np.minimum(uniforms, 1 - np.finfo(uniforms.dtype).epsneg)  # float32 may have rounded one up to 1
+
+
+def _series(y: Observations | None, t: float, dt: float, rows: dict[Any, Input]) -> Series:
+    return Series(y, Timeline(np.array((t, t + dt)), NO_GAPS, dt), rows, first_step=1)
+
+
+def _checked_shape(options: Options, particles: Any, log_weights: Any, y: Any) -> tuple[int, ...]:
+    shape = particles.shape
+    if len(shape) != 3:
+        raise ValueError(f"particles has shape {shape}. Pass (filters, particles, values of the state), all three.")
+    if log_weights.shape != shape[:2]:
+        raise ValueError(f"log_weights has shape {log_weights.shape}, and particles {shape}. Pass {shape[:2]}.")
+    if y.shape[:1] != shape[:1]:
+        raise ValueError(f"y has shape {y.shape}, and particles {shape}. Pass a row for each of {shape[0]} filter(s).")
+    if options.varied and shape[0] != options.batch:
+        raise ValueError(f"particles holds {shape[0]} filter(s), but vary has values for {options.batch}. Match them.")
+    return shape
+
+
+def _like(array: Any, name: str, particles: Any, gpu: int | None) -> Any:
+    """`array` as the particles are: contiguous, in their dtype and on their device."""
+    alike = type(array) is type(particles) and array.dtype == particles.dtype and array.flags.c_contiguous
+    if alike and (gpu is None or array.data.device_id == gpu):
+        return array
+    return _converted(array, name, particles, particles.dtype)
+
+
+def _converted(array: Any, name: str, particles: Any, dtype: np.dtype) -> Any:
+    xp = array_module(particles)
+    if not (on_gpu(array) and on_gpu(particles) and array.dtype.kind in "biuf"):
+        array = as_floats(array, name)
+    with device_of(particles):
+        return xp.ascontiguousarray(xp.asarray(array), dtype if dtype in _FLOATS else np.float64)

@@ -1,0 +1,1 @@
+"""Draws paths of the state given a whole series."""

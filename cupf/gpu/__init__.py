@@ -1,1 +1,0 @@
-"""Finding a device, loading CUDA sources, and writing a Program as C. Private."""

@@ -1,0 +1,65 @@
+"""What `if2` returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from cupf.results.fit_plots import plot_climb
+from cupf.results.frames import frame
+from cupf.results.labels import Labelled, labelled
+from cupf.results.summary import Summary
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Maximum:
+    """The best of S starts after n iterations, and what each of them found, as NumPy arrays."""
+
+    model: Any  # a copy with the best start's values
+    log_likelihood: float  # of that model, from fresh filters
+    standard_error: float
+    best: int  # which start that is
+    estimates: dict[str, np.ndarray]  # (S, ...) for each attribute in `bounds` and `vary`
+    log_likelihoods: np.ndarray  # (S,) from fresh filters; -inf if they all failed
+    standard_errors: np.ndarray  # (S,)
+    traces: dict[str, np.ndarray]  # (S, n, ...) for each attribute in `bounds`: its estimate after each iteration
+    log_likelihood_trace: np.ndarray  # (S, n) of each iteration's filter, whose values were moving
+    invalid: np.ndarray  # (S,) particles given zero weight for a NaN
+    interrupted: bool
+    times: np.ndarray
+    index: Any  # the pandas index of y, if it had one
+    seed: int
+    device: str
+    _resume: Callable[..., "Maximum"] = field(repr=False)
+
+    def resume(self, n: int, *, executor: Any = None, progress: bool | None = None) -> "Maximum":
+        """A fit with `n` more iterations: the same as if it had never stopped."""
+        return self._resume(n, executor, progress)
+
+    def summary(self) -> Summary:
+        """A row for each start, the best first."""
+        order = np.argsort(-self.log_likelihoods, kind="stable")
+        return Summary.of([f"start {k}" for k in order], {name: each[order] for name, each in self._columns()})
+
+    def to_pandas(self) -> Any:
+        """A row for each start, in their own order."""
+        return frame(self._columns(), {"start": range(len(self.log_likelihoods))})
+
+    def plot(self, names: Any = None) -> Any:
+        """Plots every start's log-likelihood, and its attributes in `names`, by iteration. Returns the Axes."""
+        return plot_climb(self.log_likelihood_trace, self.traces, self.best, names)
+
+    def _columns(self) -> Labelled:
+        judged = [("log_likelihood", self.log_likelihoods), ("standard_error", self.standard_errors)]
+        return judged + labelled(self.estimates, 1)
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_(repr(self))
+
+    def __repr__(self) -> str:
+        starts, iterations = self.log_likelihood_trace.shape
+        return (
+            f"Maximum(log_likelihood={self.log_likelihood:.2f} ± {self.standard_error:.2f}, the best of {starts:,} "
+            f"starts after {iterations:,} iterations{', interrupted' * self.interrupted})"
+        )

@@ -1,0 +1,68 @@
+"""The warm-up of `pmmh`: between windows, all the chains together tune the one proposal that they share.
+
+Its shape is the covariance of recent draws (Haario, Saksman and Tamminen 2001). Its size goes towards that which
+moves the chains furthest (Pasarica and Gelman 2010); aiming at an acceptance rate would shrink it for ever when
+the likelihood is noisy.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cupf.inference.likelihood import rows_of
+from cupf.inference.pmmh.step import Chains, Steps
+
+
+class Proposal(NamedTuple):
+    covariance: np.ndarray  # (d, d), a guess at the posterior's
+    size: float = 1.0
+
+    def root(self) -> np.ndarray:
+        sd = np.sqrt(self.covariance.diagonal())
+        correlation = self.covariance / np.outer(sd, sd) + 1e-10 * np.eye(len(sd))
+        return self.size * 2.4 / np.sqrt(len(sd)) * sd[:, None] * np.linalg.cholesky(correlation)
+
+
+def window_at(iteration: int, warmup: int) -> slice:
+    """The window that holds an iteration of the warm-up. They grow, so that the tuning settles."""
+    start, stop = 0, 10
+    while stop <= iteration:
+        start, stop = stop, stop + max(10, stop // 8)
+    return slice(start, min(stop, warmup))
+
+
+def adapt(proposal: Proposal, chains: Chains, steps: Steps, warmup: int) -> tuple[Proposal, Chains, int]:
+    """After a window: the new proposal, the chains, and how many of them were moved to join the others."""
+    done, n_values = steps.free.shape[1:]
+    window = rows_of(steps, np.s_[:, window_at(done - 1, warmup)])
+    behind = _lagging((window.log_likelihood + window.log_prior).mean(axis=1), n_values)
+    recent = rows_of(steps, np.s_[~behind, done // 2 :])
+    proposal = Proposal(_covariance(proposal.covariance, recent), proposal.size * _growth(rows_of(window, ~behind)))
+    if not warmup / 4 <= done <= warmup * 3 / 4:  # time to arrive unaided, and then for the copies to part
+        return proposal, chains, 0
+    source = np.arange(len(behind))
+    source[behind] = np.resize(source[~behind], behind.sum())
+    return proposal, rows_of(chains, source), int(behind.sum())
+
+
+def _lagging(log_posterior: np.ndarray, n_values: int) -> np.ndarray:
+    """Chains far further below the leading quarter than a draw from the posterior would be."""
+    return log_posterior < np.quantile(log_posterior, 0.75, method="higher") - 10 - n_values
+
+
+def _covariance(previous: np.ndarray, recent: Steps) -> np.ndarray:
+    """Of the draws that are about as probable as the chains are now, so that the way there does not count."""
+    log_posterior, n_values = recent.log_likelihood + recent.log_prior, len(previous)
+    kept = log_posterior >= np.median(log_posterior[:, -1]) - 10 - n_values
+    centred = recent.free[kept] - recent.free[kept].mean(axis=0)
+    evidence, inertia = recent.accepted[kept].sum(), 5 * n_values
+    return (evidence * (centred.T @ centred) / len(centred) + inertia * previous) / (evidence + inertia)
+
+
+def _growth(window: Steps) -> float:
+    """The factor for the proposal's size: towards the stretches that gave long jumps."""
+    moves = window.accepted.sum()
+    if not window.jump.any():
+        return 1 / (1 + min(window.accepted.size, 200) / 50)
+    favoured = np.average(window.log_stretch, weights=window.jump)
+    return float(np.exp(np.clip(2 * favoured * moves / (moves + 10), -1, 1)))

@@ -1,0 +1,64 @@
+"""What `pmmh` warns of, and what to change."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from cupf.inference.likelihood import NAN_CAUSES
+from cupf.inference.pmmh.result import split_r_hat
+from cupf.inference.pmmh.step import Steps
+from cupf.inference.problem import Problem
+
+_MOST_R_HAT = 1.1
+_MOST_NOISE, _GOOD_NOISE = 2.0, 1.2  # Doucet, Pitt, Deligiannidis and Kohn 2015
+_MOST_PATCHY, _MOST_INVALID, _LEAST_ACCEPTED = 0.01, 0.9, 0.03  # shares of the proposals
+_ENOUGH_PROPOSALS = 200  # to judge the share accepted
+
+
+def concerns(problem: Problem, kept: Steps, noise: float, left: int | None) -> Iterator[str]:
+    """`left` is the number of iterations to go, if the fit was interrupted."""
+    if left is not None:
+        stage = f"with {kept.accepted.shape[1]:,} draws kept and {left:,} iterations to go"
+        yield f"pmmh was interrupted {stage}. fit.resume(n) goes on from there, for n more draws."
+    elif kept.accepted.size:
+        causes = [*_invalidity(kept), *_noisiness(noise, problem.settings.n_particles)]
+        yield from causes or _stickiness(kept.accepted)
+        yield from _disagreement(split_r_hat(kept.free), problem.space.labels)
+
+
+def _invalidity(kept: Steps) -> Iterator[str]:
+    """A NaN in every particle marks values that the model rules out. One in only some is luck, and so a bias."""
+    if (patchy := kept.patchy.mean()) > _MOST_PATCHY:
+        yield (
+            f"{patchy:.0%} of the proposals were rejected for a NaN in only some of their particles, which biases the "
+            "draws. Run a ParticleFilter to find the NaN, or pass on_nan='drop' to give those particles zero weight."
+        )
+    elif (invalid := kept.invalid.mean()) > _MOST_INVALID:
+        yield f"{invalid:.0%} of the proposals gave a NaN, so the chains hardly move. {NAN_CAUSES}"
+
+
+def _noisiness(noise: float, particles: int) -> Iterator[str]:
+    if noise > _MOST_NOISE:
+        enough = float(f"{particles * min(noise / _GOOD_NOISE, 10) ** 2:.2g}")
+        yield (
+            f"The log-likelihood is too noisy with {particles:,} particles: its sd is {noise:.2g}, and chains "
+            f"stick when it is above {_MOST_NOISE:g}. Raise n_particles to about {enough:,.0f}."
+        )
+
+
+def _stickiness(accepted: np.ndarray) -> Iterator[str]:
+    """R-hat can miss this when the chains are few."""
+    if accepted.size >= _ENOUGH_PROPOSALS and accepted.mean() < _LEAST_ACCEPTED:
+        yield (
+            f"The chains accept only {accepted.mean():.1%} of their proposals, so the draws may be far from the "
+            "posterior. Use a longer warmup, more chains or more particles, or start nearer."
+        )
+
+
+def _disagreement(r_hat: np.ndarray, labels: tuple[str, ...]) -> Iterator[str]:
+    if r_hat.max() > _MOST_R_HAT:
+        yield (
+            f"The chains disagree: split R-hat is {r_hat.max():.3g} for {labels[r_hat.argmax()]}, and should be under "
+            f"{_MOST_R_HAT}. Take more draws with fit.resume(n), or a longer warmup. If they sit in different modes, "
+            "choose one with the priors."
+        )

@@ -1,0 +1,193 @@
+"""The operations of one stage, as they are recorded: each once, and none whose result is already known.
+
+Every rewriting here gives NumPy's own result. Those that round differently are in `algebra`, for densities alone.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cupf.ir.operations import MATRIX_OPERATIONS, OPERATIONS
+
+# How often a value changes. Those of the first two levels are "hoisted": float64, and shared by the particles.
+FILTER, STEP, PARTICLE = range(3)
+# A particle's value is a boolean, has the filter's dtype, or is float64 in any filter.
+BOOLEAN, REAL, WIDE = "boolean", "real", "wide"
+
+_COMMUTATIVE = {"add", "multiply", "equal", "not_equal", "logical_and", "logical_or"}
+
+
+class Node(NamedTuple):
+    """An operation on earlier nodes, or a leaf.
+
+    A "literal" is written into the source, whereas a "constant" is read from a table, so that it may change.
+    """
+
+    op: str
+    args: tuple[int, ...]
+    level: int
+    kind: str = REAL
+    detail: Any = None
+
+
+class Tables:
+    """The arrays that traced values index, each held once."""
+
+    def __init__(self) -> None:
+        self._arrays: list[np.ndarray] = []
+
+    def start_of(self, array: np.ndarray) -> int:
+        flat, start = np.asarray(array, np.float64).ravel(), 0
+        for held in self._arrays:
+            if np.array_equal(held.view(np.int64), flat.view(np.int64)):
+                return start
+            start += held.size
+        self._arrays.append(flat.copy())
+        return start
+
+    def joined(self) -> np.ndarray:
+        return np.concatenate([np.empty(0), *self._arrays])
+
+
+class Graph:
+    """Nodes, named by their index."""
+
+    def __init__(self, tables: Tables) -> None:
+        self.nodes: list[Node] = []
+        self.tables = tables
+        self.draws = {"normal": 0, "uniform": 0, "sampler": 0}  # how many there are of each
+        self._indices: dict[Any, int] = {}
+        self._floats: list[Any] = []  # kept alive, since their ids are keys
+
+    def add(self, node: Node, key: Any = None) -> int:
+        """The index of the node, which is new unless its key has been seen. By default the key is the node itself."""
+        key = node if key is None else key
+        if key not in self._indices:
+            self._indices[key] = self.append(node)
+        return self._indices[key]
+
+    def append(self, node: Node) -> int:
+        self.nodes.append(node)
+        return len(self.nodes) - 1
+
+    def literal(self, value: float, kind: str = REAL) -> int:
+        return self.add(Node("literal", (), FILTER, kind, float(value)), (float(value).hex(), kind))
+
+    def number(self, value: Any) -> int:
+        """A float is told apart by its identity: that two happen to be equal must not change the source."""
+        if isinstance(value, bool | np.bool_):
+            return self.literal(float(value), BOOLEAN)
+        if isinstance(value, int | np.integer) or value in (0, 1):
+            return self.literal(float(value))
+        self._floats.append(value)
+        return self.add(Node("constant", (), FILTER, REAL, float(value)), id(value))
+
+    def value(self, index: int) -> float | None:
+        """That of a node, if it is known already."""
+        node = self.nodes[index]
+        return node.detail if node.op in ("literal", "constant") else None
+
+    def is_literal(self, index: int, value: float) -> bool:
+        node = self.nodes[index]
+        return node.op == "literal" and node.detail == value
+
+    def convert(self, index: int, kind: str) -> int:
+        node = self.nodes[index]
+        if node.level != PARTICLE and kind == WIDE:
+            kind = REAL
+        if node.kind == kind:
+            return index
+        if kind == BOOLEAN:
+            return self.apply("not_equal", index, self.literal(0))
+        if node.op == "literal":
+            return self.literal(node.detail)
+        if node.op == "convert" and self.nodes[node.args[0]].kind == kind:
+            return node.args[0]
+        return self.add(Node("convert", (index,), node.level, kind))
+
+    def apply(self, op: str, *args: int) -> int:
+        operation = OPERATIONS[op]
+        if op == "where":
+            return self._where(*args)
+        kind = BOOLEAN if operation.takes_booleans else self._common_kind(args)
+        args = tuple(self.convert(arg, kind) for arg in args)
+        kind = BOOLEAN if operation.gives_boolean else kind
+        values = [self.value(arg) for arg in args]
+        if None not in values:
+            with np.errstate(all="ignore"):
+                value = float(operation.function(*map(np.float64, values)))
+            if kind == BOOLEAN or all(self.nodes[arg].op == "literal" for arg in args):
+                return self.literal(value, kind)
+            return self.add(Node("constant", (), FILTER, REAL, value), (op, args))
+        simpler = self._simplified(op, *args)
+        if simpler is not None:
+            return simpler
+        return self.combine(op, tuple(sorted(args)) if op in _COMMUTATIVE else args, kind)
+
+    def combine(self, op: str, args: tuple[int, ...], kind: str = REAL, detail: Any = None) -> int:
+        return self.add(Node(op, args, max(self.nodes[arg].level for arg in args), kind, detail))
+
+    def apply_to_matrix(self, op: str, entries: list[int]) -> list[int]:
+        kind = self._common_kind(tuple(entries))
+        args = tuple(self.convert(entry, kind) for entry in entries)
+        values = [self.value(arg) for arg in args]
+        if None not in values:
+            with np.errstate(all="ignore"):
+                results = MATRIX_OPERATIONS[op].function(*map(np.float64, values))
+            return [self.number(result) for result in results]
+        matrix = self.combine(op, args, kind)
+        return [self.combine("element", (matrix,), kind, position) for position in range(len(args))]
+
+    def draw(self, op: str, *args: int) -> int:
+        """A new "normal" or "uniform", or a call of a sampler."""
+        counter = "sampler" if args else op
+        self.draws[counter] += 1
+        args = tuple(self.convert(arg, REAL) for arg in args)
+        return self.add(Node(op, args, PARTICLE, WIDE if op == "log_gamma" else REAL, self.draws[counter] - 1))
+
+    def _common_kind(self, args: tuple[int, ...]) -> str:
+        return WIDE if any(self.nodes[arg].kind == WIDE for arg in args) else REAL
+
+    def _where(self, condition: int, *arms: int) -> int:
+        condition = self.convert(condition, BOOLEAN)
+        kind = BOOLEAN if all(self.nodes[arm].kind == BOOLEAN for arm in arms) else self._common_kind(arms)
+        chosen, otherwise = (self.convert(arm, kind) for arm in arms)
+        if self.is_literal(condition, 0):
+            return otherwise
+        if self.is_literal(condition, 1) or chosen == otherwise:
+            return chosen
+        return self.combine("where", (condition, chosen, otherwise), kind)
+
+    def _simplified(self, op: str, a: int, b: int | None = None) -> int | None:
+        if b is None:
+            return self.nodes[a].args[0] if op == self.nodes[a].op and op in ("negative", "logical_not") else None
+        if a == b and op in ("logical_and", "logical_or"):
+            return a
+        orders = ((a, b), (b, a)) if op in _COMMUTATIVE else ((a, b),)
+        for kept, other in orders:
+            if self.is_literal(other, 0) and op in ("add", "subtract", "logical_or"):
+                return kept
+            if self.is_literal(other, 1) and op in ("multiply", "divide", "logical_and"):
+                return kept
+            if self.nodes[other].op == "literal" and op in ("logical_and", "logical_or"):
+                return other
+        for kept, other in orders:
+            if op == "add" and self.nodes[other].op == "negative":
+                return self.apply("subtract", kept, self.nodes[other].args[0])
+        second = self.nodes[b]
+        if op == "divide" and second.op == "literal" and math.frexp(second.detail)[0] == 0.5 < second.detail < 2**64:
+            return self.apply("multiply", a, self.literal(1 / second.detail))
+        exponent = self.value(b)
+        return self._small_power(a, exponent) if op == "power" and exponent is not None else None
+
+    def _small_power(self, base: int, exponent: float) -> int | None:
+        if exponent == 0.5:
+            return self.apply("sqrt", base)
+        if exponent not in range(-2, 9):
+            return None
+        product = self.literal(1)
+        for bit in bin(abs(int(exponent)))[2:]:
+            product = self.apply("multiply", product, product)
+            product = self.apply("multiply", product, base) if bit == "1" else product
+        return self.apply("divide", self.literal(1), product) if exponent < 0 else product

@@ -1,0 +1,1 @@
+"""Draws from a field of weights over voxels and directions."""

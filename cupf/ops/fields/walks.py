@@ -1,0 +1,115 @@
+"""The walk that `track` describes, on the CPU and on the GPU."""
+
+import itertools
+from dataclasses import dataclass
+from types import ModuleType
+
+import numpy as np
+
+from cupf.device.sources import kernel
+from cupf.ops.arguments import Array, as_floats, float_dtype
+from cupf.ops.faults import cleared_faults
+from cupf.ops.fields.draws import BLOCK, batches, draw_rows, field_layout, grid, not_finite, raise_for_voxel
+from cupf.ops.fields.tracks import Tracks
+from cupf.ops.strides import struct, template
+
+
+@dataclass(frozen=True)
+class Walk:
+    """The checked arguments of `track`."""
+
+    field: Array
+    directions: Array  # these two are float64 unit vectors
+    headings: Array
+    starts: Array  # float64, inside the field
+    mask: Array | None
+    step_size: float
+    least_cosine: float
+    threshold: float
+    max_steps: int
+    trilinear: bool
+    key: int
+
+
+def walk_on_gpu(cupy: ModuleType, walk: Walk) -> Tracks:
+    field, walkers = as_floats(walk.field, "field"), len(walk.starts)
+    run = kernel("ops/track.cu", template("track", field.dtype, 8 if walk.trilinear else 1), field.data.device_id)
+    units = cupy.zeros((len(walk.directions), 4), np.float32)
+    units[:, :3] = walk.directions
+    rules = struct(walk.step_size, walk.least_cosine, walk.threshold, walk.max_steps, dtype=np.float64)
+    lengths, faults = cupy.empty(walkers, np.int64), cleared_faults()
+    arrays = (walk.directions, units, walk.mask, walk.starts, cupy.ascontiguousarray(walk.headings))
+    given = (field, field_layout(field), *arrays, walkers, rules, np.uint64(walk.key), lengths)
+
+    run(grid(walkers), BLOCK, (*given, None, None, None, faults.address))
+    raise_for_voxel(faults.wait()[0], field)
+    ends = cupy.cumsum(lengths + 1)
+    points, visits = cupy.empty((int(ends[-1]) if walkers else 0, 3)), cupy.zeros(field.shape[:3], np.int64)
+    run(grid(walkers), BLOCK, (*given, ends - lengths - 1, points, visits, faults.address))
+    return Tracks(lengths, points, visits)
+
+
+def walk_on_cpu(walk: Walk) -> Tracks:
+    generator = np.random.default_rng(walk.key)
+    walkers, positions, headings = np.arange(len(walk.starts)), walk.starts, walk.headings
+    trail = [(walkers, positions)]
+    while len(walkers) and len(trail) <= walk.max_steps:
+        drawn = _draw(walk, positions, headings, generator.random(len(walkers)))
+        axes = walk.directions[drawn]
+        headings = np.where((axes * headings).sum(axis=1, keepdims=True) < 0, -axes, axes)
+        positions = positions + walk.step_size * headings
+        going = (drawn >= 0) & _allowed(walk, positions)
+        walkers, positions, headings = walkers[going], positions[going], headings[going]
+        trail.append((walkers, positions))
+    return _collect(trail, walk.field.shape[:3])
+
+
+def _draw(walk: Walk, positions: np.ndarray, headings: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+    drawn = np.empty(len(positions), np.int64)
+    for batch in batches(np.arange(len(positions)), len(walk.directions)):
+        values = _values_at(walk, positions[batch])
+        largest = values.max(axis=1, keepdims=True)
+        kept = (values > 0) & (values >= walk.threshold * largest)
+        kept &= np.abs(np.einsum("na,ak->nk", headings[batch], walk.directions.T.copy())) >= walk.least_cosine
+        weights = np.divide(values, largest, out=np.zeros(values.shape), where=kept)
+        drawn[batch] = draw_rows(np.cumsum(weights, axis=1), uniforms[batch])
+    return drawn
+
+
+def _values_at(walk: Walk, positions: np.ndarray) -> np.ndarray:
+    """The field's `(N, K)` values. Edges clamp, and a voxel that has no share in a value is not read."""
+    dtype = float_dtype(walk.field.dtype, "field")
+    inside = np.clip(positions, 0, np.array(walk.field.shape[:3]) - 1)
+    nearest = np.rint(inside).astype(np.intp)
+    if walk.trilinear:
+        below, above = np.floor(inside).astype(np.intp), np.ceil(inside).astype(np.intp)
+        values = np.zeros((len(positions), walk.field.shape[3]), dtype)
+        for corner in itertools.product((False, True), repeat=3):
+            share = np.where(corner, inside - below, 1 - (inside - below)).prod(axis=1, keepdims=True)
+            with np.errstate(over="ignore", invalid="ignore"):
+                values += share.astype(dtype) * walk.field[tuple(np.where(corner, above, below).T)]
+    else:
+        values = walk.field[tuple(nearest.T)].astype(dtype, copy=False)
+    finite = np.isfinite(values).all(axis=1)
+    if not finite.all():
+        raise not_finite(nearest[finite.argmin()])
+    return values
+
+
+def _allowed(walk: Walk, positions: np.ndarray) -> np.ndarray:
+    nearest = np.rint(positions)
+    allowed = ((nearest >= 0) & (nearest < walk.field.shape[:3])).all(axis=1)
+    if walk.mask is not None:
+        allowed[allowed] = walk.mask[tuple(nearest[allowed].astype(np.intp).T)]
+    return allowed
+
+
+def _collect(trail: list[tuple[np.ndarray, np.ndarray]], shape: tuple[int, ...]) -> Tracks:
+    """Sorts the (walkers, positions) of each step into one run of points for each walker."""
+    counts = np.bincount(np.concatenate([walkers for walkers, _ in trail]))
+    firsts, points = np.cumsum(counts) - counts, np.empty((counts.sum(), 3))
+    visits = np.zeros(shape, np.int64)
+    for step, (walkers, positions) in enumerate(trail):
+        points[firsts[walkers] + step] = positions
+        np.add.at(visits, tuple(np.rint(positions).astype(np.intp).T), 1)
+    return Tracks(counts - 1, points, visits)

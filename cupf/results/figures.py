@@ -1,0 +1,46 @@
+"""What all plots share: the choice of what to show, and the figure."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from cupf.results.extras import require
+
+MOST_PANELS = 8
+
+
+def choose(labels: list[str], names: Any) -> tuple[list[int], str]:
+    """The positions of the labels to show, and a note if some had to be left out. A vector's name means all of it."""
+    if names is None:
+        note = f"the first {MOST_PANELS} of {len(labels):,} values; choose others with names"
+        return list(range(len(labels)))[:MOST_PANELS], note if len(labels) > MOST_PANELS else ""
+    positions = []
+    for name in [names] if isinstance(names, str) or not np.iterable(names) else names:
+        found = [k for k, label in enumerate(labels) if label == str(name) or label.startswith(f"{name}[")]
+        if not found:
+            raise ValueError(f"There is no {name!r} to plot. Choose among {labels}.")
+        positions += found
+    return positions, ""
+
+
+def pick_filter(which: Any, batch: tuple[int, ...]) -> tuple[Any, str]:
+    """The index of one filter in arrays whose batch has that shape, () if there is none, and a note that names it."""
+    count = batch[0] if batch else 1
+    if not 0 <= operator.index(which) < count:
+        raise ValueError(f"filter is {which}, and there are {count:,}. Pass a number from 0 to {count - 1}.")
+    return (which, f"filter {which} of {count:,}") if batch else ((), "")
+
+
+def new_axes(labels: list[str], notes: list[str], columns: int = 1, **layout: Any) -> Any:
+    """A new figure's Axes: a row for each label."""
+    if not labels:
+        raise ValueError("There is nothing to plot. Pass at least one name.")
+    size = (9, 0.9 + 1.9 * len(labels))
+    figure = require("matplotlib.pyplot", "plot").figure(figsize=size, layout="constrained")
+    axes = figure.subplots(len(labels), columns, squeeze=False, **layout)
+    for row, label in zip(axes, labels, strict=True):
+        row[0].set_ylabel(label, parse_math=False)
+    if any(notes):
+        figure.suptitle("; ".join(filter(None, notes)))
+    return axes if columns > 1 else axes[:, 0]

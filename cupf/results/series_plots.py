@@ -1,0 +1,79 @@
+"""Plots against time: a filter's summaries, and paths."""
+
+from typing import Any
+
+import numpy as np
+
+from cupf.results.figures import choose, new_axes
+from cupf.results.labels import Labelled, labelled, percent
+
+_PATH_LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
+
+
+def plot_filter(
+    mean: Any, var: Any, quantiles: Any, levels: Any, ess: np.ndarray, times: Any, index: Any, names: Any, note: str
+) -> Any:
+    """A panel for each value of one filter's state, and one for the effective sample size."""
+    means, variances, spreads = labelled(mean, 1), labelled(var, 1), labelled(quantiles, 2)
+    labels = [label for label, _ in means or spreads]
+    shown, omitted = choose(labels, names)
+    axes, x = _time_axes([*(labels[k] for k in shown), "effective sample size"], [note, omitted], times, index)
+    for ax, k in zip(axes, shown, strict=False):
+        if means:
+            ax.plot(x, means[k][1], _line(x), color="C0", linewidth=1, label="mean")
+        if spreads:
+            _draw_quantiles(ax, x, levels, spreads[k][1].T, "C1" if means else "C0")
+        elif variances:
+            centre, reach = means[k][1], 2 * np.sqrt(variances[k][1])
+            ax.fill_between(x, centre - reach, centre + reach, color="C0", alpha=0.25, linewidth=0, label="± 2 sd")
+    if shown:
+        _legend(axes[0])
+    axes[-1].plot(x, ess, _line(x), color="0.3", linewidth=0.8)
+    axes[-1].set_ylim(0)
+    return axes
+
+
+def plot_paths(paths: Labelled, times: Any, index: Any, names: Any, note: str) -> Any:
+    """A panel for each (n_paths, T) array: its median and bands, or the path itself if there is only one."""
+    shown, omitted = choose([label for label, _ in paths], names)
+    axes, x = _time_axes([paths[k][0] for k in shown], [note, omitted], times, index)
+    for ax, k in zip(axes, shown, strict=True):
+        values = paths[k][1]
+        if len(values) == 1:
+            ax.plot(x, values[0], _line(x), linewidth=1, label="path")
+        else:
+            _draw_quantiles(ax, x, _PATH_LEVELS, np.quantile(values, _PATH_LEVELS, axis=0), "C0")
+    _legend(axes[0])
+    return axes
+
+
+def _draw_quantiles(ax: Any, x: Any, levels: np.ndarray, values: np.ndarray, line_colour: str) -> None:
+    """Bands between pairs of the (Q, T) values, from the outside in, and a line for one that is left over."""
+    order = np.argsort(levels).tolist()
+    for depth in range(len(order) // 2):
+        low, high = order[depth], order[-1 - depth]
+        label = f"{percent(levels[low])} to {percent(levels[high])}"
+        alpha = 1 - 0.8 ** (depth + 1)
+        ax.fill_between(x, values[low], values[high], color="C0", alpha=alpha, linewidth=0, label=label)
+    if len(order) % 2:
+        middle = order[len(order) // 2]
+        label = "median" if levels[middle] == 0.5 else percent(levels[middle])
+        ax.plot(x, values[middle], _line(x), color=line_colour, linewidth=1, zorder=1.5, label=label)
+
+
+def _time_axes(labels: list[str], notes: list[str], times: Any, index: Any) -> tuple[Any, Any]:
+    """The panels, and where each step lies: at the data's own dates or numbers, unless those only count its rows."""
+    if hasattr(index, "to_timestamp"):
+        index = index.to_timestamp()
+    own = index is not None and index.dtype.kind in "Mfiu" and not np.array_equal(index, np.arange(len(index)))
+    axes = new_axes(labels, notes, sharex=True)
+    axes[-1].set_xlabel(index.name if own and index.name is not None else "time", parse_math=False)
+    return axes, index if own else times
+
+
+def _line(x: Any) -> str:
+    return "o" if len(x) == 1 else "-"
+
+
+def _legend(ax: Any) -> None:
+    ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, frameon=False, borderaxespad=0)

@@ -1,0 +1,151 @@
+"""Indexing by traced values. An index that is fractional, negative or past the end gives NaN."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cupf.errors import ModelError
+from cupf.ir.graph import BOOLEAN, REAL
+from cupf.symbolic import messages, ufuncs
+from cupf.symbolic.context import active
+from cupf.symbolic.symbols import HANDLERS, Symbol, Traced, array_of, each, is_traced, literal, symbols_of, wrap
+
+
+class Table(np.ndarray):
+    """An array attribute as the model sees it: an ordinary array, except that traced values can index it."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return take(self, key) if is_traced(key) else super().__getitem__(key)
+
+    def take(self, indices: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        return _along(self, indices, axis) if is_traced(indices) else super().take(indices, axis, *args, **kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if is_traced(inputs):
+            return ufuncs.dispatch(ufunc, method, *inputs, **options)
+        options = {name: _plain(option) for name, option in options.items()}
+        return _as_table(getattr(ufunc, method)(*_plain(inputs), **options))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in HANDLERS and is_traced(args):
+            return HANDLERS[function](*args, **kwargs)
+        return _as_table(super().__array_function__(function, types, args, kwargs))
+
+
+def _along(a: Any, indices: Any, axis: Any = None) -> Any:
+    return a.ravel()[indices] if axis is None else a[(slice(None),) * range(a.ndim)[axis] + (indices,)]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    return value.view(np.ndarray) if isinstance(value, Table) else value
+
+
+def _as_table(result: Any) -> Any:
+    return result.view(Table) if type(result) is np.ndarray and result.dtype.kind in "biuf" else result
+
+
+def take(array: np.ndarray, key: Any) -> Any:
+    """`array[key]`, where the key holds traced values. The array is of numbers, or of Symbols."""
+    coordinates, indices = _coordinates(array.shape, key)
+    plain, shape = array.view(np.ndarray), coordinates[0].shape
+    start = None if plain.dtype == object else active().tables.start_of(plain)
+    elements = []
+    for position in zip(*(coordinate.flat for coordinate in coordinates), strict=True):
+        chosen = {axis: indices[axis][position[axis]] for axis in indices}
+        if start is None:
+            rest = tuple(slice(None) if axis in chosen else at for axis, at in enumerate(position))
+            elements.append(_select_nested(symbols_of(plain[rest]), list(chosen.values())))
+        else:
+            elements.append(_from_table(plain, start, position, chosen))
+    return wrap(array_of(elements, shape))
+
+
+def _coordinates(shape: tuple[int, ...], key: Any) -> tuple[list[np.ndarray], dict[int, np.ndarray]]:
+    """For each element of the result, its place along each axis; on a traced axis, which of that axis's indices.
+
+    NumPy finds them, by indexing a grid with the traced indices replaced by their own positions.
+    """
+    parts = list(key) if isinstance(key, tuple) else [key]
+    named = sum(part is not None and part is not Ellipsis for part in parts)
+    if named > len(shape):
+        raise ModelError(f"An array of shape {shape} cannot take {named} indices.")
+    sizes, indices, axis = list(shape), {}, 0
+    for place, part in enumerate(parts):
+        if is_traced(part):
+            symbols = symbols_of(part)
+            if _may_be_mask(symbols, shape[axis:]):
+                raise ModelError(messages.MASK)
+            if not shape[axis]:
+                raise ModelError(f"An array of shape {shape} has nothing to index.")
+            indices[axis], sizes[axis] = symbols.ravel(), symbols.size
+            parts[place] = np.arange(symbols.size).reshape(symbols.shape)
+        axis += len(shape) - named if part is Ellipsis else part is not None
+    grid = np.indices(sizes, sparse=True)
+    return [np.asarray(np.broadcast_to(line, sizes)[tuple(parts)]) for line in grid], indices
+
+
+def _may_be_mask(index: np.ndarray, shape: tuple[int, ...]) -> bool:
+    """Booleans in the state, an input or a varied attribute are held as numbers, and would pass for positions."""
+    held = all(each.node.op in ("feed", "varied") or each.index in active().flags for each in index.flat)
+    fits = index.ndim > 0 and index.shape == shape[: index.ndim]
+    return (held and fits) or any(each.node.kind == BOOLEAN for each in index.flat)
+
+
+def _from_table(table: np.ndarray, start: int, position: tuple[int, ...], chosen: dict[int, Symbol]) -> Symbol:
+    strides = [math.prod(table.shape[axis + 1 :]) for axis in range(table.ndim)]
+    start += sum(int(at) * strides[axis] for axis, at in enumerate(position) if axis not in chosen)
+    axes = tuple((table.shape[axis], strides[axis]) for axis in chosen)
+    element = _look_up(start, axes, tuple(index.index for index in chosen.values()))
+    if table.dtype == bool:
+        active().flags.add(element.index)
+    return element
+
+
+def _look_up(start: int, axes: tuple[tuple[int, int], ...], indices: tuple[int, ...]) -> Symbol:
+    return Symbol(active(), active().combine("look_up", indices, REAL, (start, axes)))
+
+
+def _select_nested(options: np.ndarray, indices: list[Symbol]) -> Symbol:
+    inner = options if options.ndim == 1 else [_select_nested(option, indices[1:]) for option in options]
+    return select(list(inner), indices[0])
+
+
+def select(options: Sequence[Symbol], index: Symbol) -> Symbol:
+    """`options[index]`."""
+    nodes = [option.node for option in options]
+    if len(nodes) > 1 and all(node.op == "look_up" for node in nodes):  # table[i][j] is table[i, j]
+        (start, axes), stride = nodes[0].detail, nodes[1].detail[0] - nodes[0].detail[0]
+        if all(node == nodes[0]._replace(detail=(start + k * stride, axes)) for k, node in enumerate(nodes)):
+            element = _look_up(start, (*axes, (len(nodes), stride)), (*nodes[0].args, index.index))
+            if options[0].index in active().flags:
+                active().flags.add(element.index)
+            return element
+    chosen = literal(math.nan)
+    for position, option in enumerate(options):
+        chosen = ufuncs.where(index == position, option, chosen)
+    return chosen
+
+
+def _assign(array: Traced, key: Any, value: Any) -> None:
+    """`array[mask] = number` and `array[index] = value`."""
+    index = None if isinstance(key, tuple) else symbols_of(key)
+    boolean = index is not None and all(symbol.node.kind == BOOLEAN for symbol in index.flat)
+    if index is not None and boolean and index.shape == array.shape and not symbols_of(value).ndim:
+        array[...] = each(ufuncs.where, index, value, array)
+    elif index is not None and not boolean and not index.ndim:
+        hits = wrap(index) == np.arange(len(array)).reshape(-1, *[1] * (array.ndim - 1))
+        array[...] = np.where(np.any(hits), np.where(hits, value, array), literal(math.nan))
+    else:
+        raise ModelError(
+            "Assignment takes one traced index, or a traced mask and a number. Write np.where(condition, new, old)."
+        )
+
+
+HANDLERS[np.take] = _along
+HANDLERS[operator.getitem] = take
+HANDLERS[operator.setitem] = _assign

@@ -1,0 +1,247 @@
+"""What a model's methods compute with while they are traced: a Symbol for a number, a Traced array of them.
+
+NumPy itself does the shapes, slices and broadcasting. `ufuncs`, `functions`, `composed` and `indexing` fill HANDLERS.
+"""
+
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from cupf.errors import ModelError
+from cupf.ir.graph import BOOLEAN, PARTICLE, REAL, Node
+from cupf.symbolic import messages
+from cupf.symbolic.context import MAX_OPERATIONS, Trace, active, refuse
+
+HANDLERS: dict[Any, Callable[..., Any]] = {}
+
+
+def _method(function: Any) -> Any:
+    return lambda *args, **kwargs: HANDLERS[function](*args, **kwargs)
+
+
+class _Dispatching:
+    """Hands NumPy's calls to HANDLERS."""
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return HANDLERS[np.ufunc](ufunc, method, *inputs, **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function not in HANDLERS:
+            refuse(messages.UNSUPPORTED.format(name=f"{function.__module__}.{function.__name__}"))
+        return HANDLERS[function](*args, **kwargs)
+
+    def __bool__(self) -> NoReturn:
+        refuse(messages.BRANCH)
+
+    def __float__(self) -> NoReturn:
+        refuse(messages.FLOAT)
+
+    def __int__(self) -> NoReturn:
+        refuse(messages.INTEGER)
+
+    def astype(self, dtype: Any, *_: Any, **__: Any) -> Any:
+        """Integers are held as whole floats."""
+        kind = np.dtype(dtype).kind
+        if kind in "iu":
+            return each(lambda value: operate("trunc", value), self)
+        return each(lambda value: convert(value, BOOLEAN if kind == "b" else REAL), self)
+
+    dot, round, take = _method(np.dot), _method(np.round), _method(np.take)
+    argmax, argmin, var, std = _method(np.argmax), _method(np.argmin), _method(np.var), _method(np.std)
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        return HANDLERS[name](*(operands[::-1] if reflected else operands))
+
+    return method
+
+
+class Symbol(_Dispatching):
+    """One number or boolean that is not known while tracing."""
+
+    shape, ndim, size, dtype = (), 0, 1, np.dtype(object)
+
+    def __init__(self, graph: Trace, index: int) -> None:
+        self.graph = graph
+        self.index = index
+
+    @property
+    def node(self) -> Node:
+        return self.graph.nodes[self.index]
+
+    @property
+    def hoisted(self) -> bool:
+        return self.node.level != PARTICLE
+
+    @property
+    def known(self) -> float | None:
+        return self.graph.value(self.index)
+
+    def is_literal(self, value: float) -> bool:
+        return self.graph.is_literal(self.index, value)
+
+    def __repr__(self) -> str:
+        return "<traced value>"
+
+    def __format__(self, _: str) -> str:
+        return repr(self)
+
+    def __deepcopy__(self, _: Any = None) -> "Symbol":
+        return self
+
+    __copy__ = __deepcopy__
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that isinstance and np.isscalar answer as they would for one particle."""
+        return float
+
+    def __index__(self) -> NoReturn:
+        raise ModelError(messages.INTEGER)
+
+    def __hash__(self) -> NoReturn:
+        raise ModelError(messages.INTEGER)
+
+    def __round__(self, decimals: int | None = None) -> Any:
+        return self.round(decimals or 0)
+
+    def __getattr__(self, name: str) -> Any:
+        """np.exp of a plain array of objects calls each one's `exp`; and a NumPy scalar has an array's methods."""
+        if name in HANDLERS:
+            return lambda *others: HANDLERS[name](self, *others)
+        if name.startswith("_") or not hasattr(np.float64, name):
+            raise AttributeError(f"a traced number has no attribute {name!r}")
+        found = getattr(traced(self), name)
+        return (lambda *args, **kwargs: wrap(found(*args, **kwargs))) if callable(found) else wrap(found)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
+    __divmod__, __rdivmod__ = _operator("divmod"), _operator("divmod", True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", True)
+    __and__ = __rand__ = _operator("bitwise_and")
+    __or__ = __ror__ = _operator("bitwise_or")
+    __xor__ = __rxor__ = _operator("bitwise_xor")
+    __lt__, __gt__ = _operator("less"), _operator("greater")
+    __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __neg__, __pos__ = _operator("negative"), _operator("positive")
+    __abs__, __invert__ = _operator("absolute"), _operator("invert")
+
+
+class Traced(_Dispatching, np.ndarray):  # type: ignore[misc]
+    """An array of Symbols."""
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is int or not is_traced(key):
+            return super().__getitem__(key)
+        return HANDLERS[operator.getitem](self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if is_traced(key):
+            HANDLERS[operator.setitem](self, key, value)
+        else:
+            super().__setitem__(key, wrap(traced(value)))
+
+    def __repr__(self) -> str:
+        return f"<traced array of shape {self.shape}>"
+
+    __str__ = __repr__
+
+
+def is_traced(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(is_traced, value))
+    return isinstance(value, Symbol) or (isinstance(value, np.ndarray) and value.dtype == object)
+
+
+def lift(value: Any) -> Symbol:
+    """A number as a Symbol of the stage that is being traced."""
+    graph = active()
+    if isinstance(value, Symbol):
+        if value.graph is not graph:
+            raise ModelError(messages.STALE)
+        graph.used.add(value.index)
+        return value
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        return lift(value.item())
+    if not isinstance(value, numbers.Real | np.bool_):
+        raise ModelError(_not_a_number(value))
+    return Symbol(graph, graph.number(value))
+
+
+def _not_a_number(value: Any) -> str:
+    if hasattr(value, "_draw"):
+        return (
+            f"A number is needed here, but this is a {type(value).__name__}. A distribution can be returned, alone "
+            "or in a dict, and takes vectors as arguments; to compute with a draw, take it from step.rng."
+        )
+    if hasattr(value, "rvs"):
+        return "A distribution of scipy.stats cannot be traced. Use one of cupf.distributions, such as Normal(x, sd)."
+    if isinstance(value, list | tuple | np.ndarray):
+        return "The parts of this array differ in shape. Join vectors and numbers with np.hstack."
+    return f"A real number is needed here, but this is {'None' if value is None else 'a ' + type(value).__name__}."
+
+
+def literal(value: float) -> Symbol:
+    """A number that is written into the source, since no attribute can change it."""
+    return Symbol(active(), active().literal(value))
+
+
+def leaf(op: str, level: int, detail: Any) -> Symbol:
+    return Symbol(active(), active().add(Node(op, (), level, REAL, detail)))
+
+
+def operate(op: str, *operands: Any) -> Symbol:
+    """A row of the table of operations, on numbers."""
+    graph = active()
+    return Symbol(graph, graph.apply(op, *[lift(operand).index for operand in operands]))
+
+
+def convert(value: Any, kind: str) -> Symbol:
+    return Symbol(active(), active().convert(lift(value).index, kind))
+
+
+def symbols_of(value: Any) -> np.ndarray:
+    """Anything array-like as a new, plain array of Symbols."""
+    if isinstance(value, np.ndarray) and value.size > MAX_OPERATIONS:  # before a Symbol is made for each element
+        raise ModelError(messages.TOO_LONG.format(limit=MAX_OPERATIONS))
+    if isinstance(value, np.ma.MaskedArray):
+        value = np.ma.filled(value.astype(float), np.nan)
+    array = np.array(value, object)
+    return array_of([lift(element) for element in array.flat], array.shape).view(np.ndarray)
+
+
+def array_of(symbols: list[Symbol], shape: tuple[int, ...]) -> Traced:
+    return np.fromiter(symbols, object, len(symbols)).reshape(shape).view(Traced)
+
+
+def traced(value: Any) -> Traced:
+    return symbols_of(value).view(Traced)
+
+
+def wrap(result: Any) -> Any:
+    """What NumPy made of arrays of Symbols, as a model should see it. A view stays a view."""
+    if isinstance(result, list | tuple):
+        return type(result)(map(wrap, result))
+    if not isinstance(result, np.ndarray) or result.dtype != object:
+        return result
+    if result.ndim == 0:
+        return lift(result.item())
+    return result.view(Traced) if all(isinstance(element, Symbol) for element in result.flat) else traced(result)
+
+
+def each(function: Callable[..., Symbol], *operands: Any) -> Any:
+    """`function` of the elements of the broadcast operands, in order: a Symbol, or a Traced array."""
+    if all(isinstance(operand, Symbol | float | int) for operand in operands):
+        return function(*map(lift, operands))
+    together = np.broadcast(*map(symbols_of, operands))
+    results = [function(*elements) for elements in together]
+    return array_of(results, together.shape) if together.shape else results[0]

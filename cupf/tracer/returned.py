@@ -1,0 +1,124 @@
+"""Between what a model's methods take and return, and flat lists of Symbols."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cupf.distributions._base import Distribution
+from cupf.errors import ModelError, ObservationShapeError
+from cupf.layout import Layout
+from cupf.symbolic.symbols import Symbol, array_of, symbols_of, wrap
+
+MAX_STATES = 256
+MAX_OBSERVED = 1024
+
+
+class Returned:
+    """What a method gave: a distribution, a number, a vector, or a dict of those."""
+
+    def __init__(self, result: Any) -> None:
+        if result is None:
+            raise ModelError("The method returned None. Add a `return`.")
+        names = tuple(result) if isinstance(result, Mapping) else None
+        parts = [result] if names is None else result.values()
+        self.parts = [part if isinstance(part, Distribution) else _as_vector(part) for part in parts]
+        shapes = tuple(part._shape() if isinstance(part, Distribution) else part.shape for part in self.parts)
+        self.layout = Layout(shapes, names)
+        if not shapes or any(len(shape) > 1 or shape == (0,) for shape in shapes):
+            raise ModelError(
+                f"The method returned {described(self.layout)}, but must return a number, a vector or a dict of "
+                "those, none of them empty. Flatten a matrix with .ravel(), and read it back with .reshape(...)."
+            )
+
+    @property
+    def is_distribution(self) -> bool:
+        return all(isinstance(part, Distribution) for part in self.parts)
+
+    def as_state(self, layout: Layout) -> "Returned":
+        """In the order of `layout`, which it must match."""
+        if _by_name(self.layout) != _by_name(layout):
+            raise ModelError(
+                f"The method returned {described(self.layout)}, but `initial` returned {described(layout)}. "
+                "A state keeps its shape and its keys: return every value, changed or not."
+            )
+        parts = dict(zip(_by_name(self.layout), self.parts, strict=True))
+        self.parts, self.layout = [parts[name] for name in _by_name(layout)], layout
+        return self
+
+    def drawn(self) -> list[Symbol]:
+        return [
+            value for part in self.parts for value in (part._draw() if isinstance(part, Distribution) else part.flat)
+        ]
+
+    def log_terms(self, values: list[Symbol]) -> list[Symbol]:
+        parts = _cut(self.layout, values)
+        return [term for part, own in zip(self.parts, parts, strict=True) for term in part._log_terms(own)]
+
+
+def _as_vector(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        raise ModelError("A dict cannot hold another dict. Give each value a key of its own.")
+    return symbols_of(value)
+
+
+def too_many(count: int) -> str:
+    return f"The method returned {count:,} values; a state may hold {MAX_STATES}, and an observation {MAX_OBSERVED:,}."
+
+
+def _by_name(layout: Layout) -> dict[Any, tuple[int, ...]]:
+    return dict(zip((...,) if layout.names is None else layout.names, layout.shapes, strict=True))
+
+
+def _cut(layout: Layout, flat: list[Any]) -> list[list[Any]]:
+    stops = np.cumsum([math.prod(shape) for shape in layout.shapes])
+    return [flat[start:stop] for start, stop in zip((0, *stops), stops, strict=False)]
+
+
+def described(layout: Layout) -> str:
+    shapes = ["a number" if shape == () else f"shape {shape}" for shape in layout.shapes]
+    if layout.names is None:
+        return shapes[0]
+    return "{" + ", ".join(f"{name!r}: {shape}" for name, shape in zip(layout.names, shapes, strict=True)) + "}"
+
+
+def shaped(layout: Layout, flat: list[Symbol]) -> Any:
+    """A new number, vector or dict, which a method may change as it likes."""
+    parts = [wrap(array_of(part, shape)) for part, shape in zip(_cut(layout, flat), layout.shapes, strict=True)]
+    return parts[0] if layout.names is None else dict(zip(layout.names, parts, strict=True))
+
+
+def positions_of(layout: Layout, chosen: Any, attribute: str) -> tuple[int, ...]:
+    """Those in the flat state of `accumulators` or `angles`: names, or a vector's indices."""
+    flat = list(range(layout.size))
+    known: dict[Any, list[int]] = {index: [index] for index in flat}
+    if layout.names is not None:
+        known = dict(zip(layout.names, _cut(layout, flat), strict=True))
+    found: set[int] = set()
+    for name in (chosen,) if isinstance(chosen, str | numbers.Number) else () if chosen is None else chosen:
+        key = name + layout.size if layout.names is None and isinstance(name, int) and name < 0 else name
+        if key not in list(known) or isinstance(name, bool | np.bool_):
+            options = f"indices from 0 to {layout.size - 1}" if layout.names is None else ", ".join(map(repr, known))
+            raise ModelError(f"{attribute} names {name!r}, which is not in the state. It has {options}.")
+        found.update(known[key])
+    return tuple(sorted(found))
+
+
+def matched(expected: Layout, given: Layout) -> list[int]:
+    """For each value that the model observes, its position in a row of y."""
+
+    def sizes(layout: Layout) -> dict[Any, tuple[int, ...]]:
+        return {name: shape or (1,) for name, shape in _by_name(layout).items()}
+
+    if sizes(expected) == sizes(given):
+        parts = dict(zip(_by_name(given), _cut(given, list(range(given.size))), strict=True))
+        return [position for name in _by_name(expected) for position in parts[name]]
+    if expected.names is not None and sizes(given) == {...: (expected.size,)}:  # the channels in the model's order
+        return list(range(expected.size))
+    raise ObservationShapeError(
+        f"Each step of y has {described(given)}, but the model observes {described(expected)}. Time comes first, "
+        "and shapes never broadcast.",
+        expected,
+    )
