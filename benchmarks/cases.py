@@ -10,7 +10,7 @@ from multiprocessing import get_context
 import numpy as np
 
 import cupf
-from benchmarks import models
+from benchmarks import exact, models
 from benchmarks.timing import drain, median_seconds
 
 
@@ -20,7 +20,7 @@ class Case:
     dtype: str
     filters: int
     particles: int
-    target: float | None = None  # times the peer's speed
+    target: float | None = None  # times the peer's speed; None if it has no peer
     options: dict = field(default_factory=dict)
     model: cupf.Model | None = None
     steps: int | None = None
@@ -41,44 +41,59 @@ class Case:
     def compile(self) -> None:
         self.filter().run(cupf.PerFilter(self.y[:, :1]))
 
+    @functools.cached_property
+    def exact(self) -> np.ndarray | None:
+        """The log-likelihoods of the first few filters, where they are known."""
+        known = self.model is None and self.name in exact.EXACT
+        return exact.EXACT[self.name](self.y[: exact.CHECKED_FILTERS].astype(np.float64)) if known else None
+
+    def check(self, log_likelihoods: np.ndarray, whose: str) -> None:
+        assert np.isfinite(log_likelihoods).all(), "a filter that fails stops early, and would look fast"
+        if self.exact is not None:
+            exact.check(self.exact, self.y.shape[1], self.particles, log_likelihoods, f"{whose} for {self.label}")
+
     def seconds_a_step(self) -> float:
-        pf = self.filter()
+        run = functools.partial(self.filter().run, cupf.PerFilter(self.y), progress=False)
+        self.check(run().log_likelihood, "cupf")
         repeats = 3 if self.filters * self.particles > 2**22 else 7
-        seconds = median_seconds(lambda: pf.run(cupf.PerFilter(self.y), progress=False), drain, repeats=repeats)
-        assert np.isfinite(pf.log_likelihood).all(), "a filter that fails stops early, and would look fast"
-        return seconds / self.y.shape[1]
+        return median_seconds(run, drain, repeats=repeats, warmups=1) / self.y.shape[1]
 
 
 TABLE = [
-    Case("linear", "float32", 16, 1024, 7),
+    Case("linear", "float32", 16, 1024, 8),
     Case("linear", "float32", 4096, 1024, 8),
-    Case("linear", "float32", 1, 2**20, 5),
+    Case("linear", "float32", 1, 2**20, 7),
     Case("linear", "float32", 1, 2**24, 5),
-    Case("linear", "float32", 1, 65536, 4),
-    Case("linear", "float32", 8, 16384, 4),
-    Case("linear", "float32", 512, 5000, 6),
-    Case("linear", "float64", 16, 1024, 4),
-    Case("linear", "float64", 4096, 1024, 5),
+    Case("linear", "float32", 1, 65536, 5),
+    Case("linear", "float32", 8, 16384, 5),
+    Case("linear", "float32", 512, 5000, 7),
+    Case("linear", "float64", 16, 1024, 5),
+    Case("linear", "float64", 4096, 1024, 6),
     Case("linear", "float64", 1, 2**20, 4),
-    Case("volatility", "float32", 16, 1024, 8),
-    Case("volatility", "float32", 4096, 1024, 5),
-    Case("volatility", "float32", 1, 2**20, 4),
-    Case("sir", "float32", 16, 2048, 30),
-    Case("sir", "float32", 512, 2048, 30),
+    Case("volatility", "float32", 16, 1024, 9),
+    Case("volatility", "float32", 4096, 1024, 7),
+    Case("volatility", "float32", 1, 2**20, 5),
+    # JAX's binomial sampler is so slow that a ratio to it would say nothing.
+    Case("sir", "float32", 16, 2048),
+    Case("sir", "float32", 512, 2048),
 ]
 
 
 def measure(cases: list[Case], peer: bool) -> Iterator[tuple[float, float]]:
     """Seconds a step for cupf and for the peer (NaN without it). All compiling ends before any timing starts."""
-    variants, pool = [], functools.partial(ProcessPoolExecutor, mp_context=get_context("spawn"))
+    variants, pool = {}, functools.partial(ProcessPoolExecutor, mp_context=get_context("spawn"))
     # A process keeps the GPU memory that JAX took to tune its kernels, so only a few get the large cases.
     with ThreadPoolExecutor() as threads, pool(min(os.cpu_count() or 1, 16)) as many, pool(3) as few:
-        if peer:
-            from benchmarks import jax_filter
+        for k, case in enumerate(cases):
+            if peer and case.target:
+                from benchmarks import jax_filter
 
-            for case in cases:
                 processes = few if case.filters * case.particles > 2**23 else many
-                variants.append(jax_filter.compile_variants(processes, case.name, case.particles, case.y))
+                variants[k] = jax_filter.compile_variants(processes, case.name, case.particles, case.y)
         list(threads.map(Case.compile, cases))
     for k, case in enumerate(cases):
-        yield case.seconds_a_step(), jax_filter.seconds_a_step(variants[k], case.y) if peer else np.nan
+        ours = case.seconds_a_step()
+        yield (
+            ours,
+            min(jax_filter.seconds_a_step(variants[k], case.y, case.check).values()) if k in variants else np.nan,
+        )

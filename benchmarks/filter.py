@@ -9,13 +9,14 @@ python -m benchmarks.filter sweep-256x            the sweep for 256 filters
 import argparse
 import functools
 import itertools
+import math
 from collections.abc import Iterable
 
 from benchmarks import counters, settings, sweep
 from benchmarks.cases import TABLE, Case, measure
 from benchmarks.jobs import JOBS
 from benchmarks.timing import copy_rate
-from cupf.device.cuda import card, choose
+from cupf.device.cuda import choose, device_info
 
 say = functools.partial(print, flush=True)
 
@@ -32,9 +33,11 @@ def shape_of(filters: int, particles: int) -> str:
 
 
 def compared(case: Case, ours: float, theirs: float) -> list[str]:
-    verdict = f"{case.target}×" + (", missed" if theirs / ours < case.target else "")
-    times = [f"{ours * 1e6:,.2f}", f"{theirs * 1e6:,.1f}", f"{theirs / ours:.1f}×"]
-    return [case.name, case.dtype, shape_of(case.filters, case.particles), *times, verdict]
+    row = [case.name, case.dtype, shape_of(case.filters, case.particles), f"{ours * 1e6:,.2f}"]
+    if math.isnan(theirs):
+        return [*row, "", "", ""]
+    target = f"{case.target}×" + (", missed" if theirs / ours < case.target else "")
+    return [*row, f"{theirs * 1e6:,.1f}", f"{theirs / ours:.1f}×", target]
 
 
 def table(cases: list[Case], peer: bool, counted: bool) -> None:
@@ -82,7 +85,7 @@ def main() -> None:
     def wanted(*labels: str) -> bool:
         return any(label.startswith(tuple(given.rows)) for label in labels)
 
-    say(name := card(choose("cuda")).name)
+    say(name := device_info(choose("cuda").index).name)
     if jobs := [job for label, job in JOBS.items() if wanted(label, "jobs")]:
         print_table(["Job", "Measured", "Target"], ([title, *job()] for title, job in jobs))
     if cases := [case for case in TABLE if wanted(case.label, "table")]:

@@ -1,13 +1,15 @@
 """The peer: a bootstrap filter in JAX, the whole series in one compiled scan, from NumPy to NumPy.
 
-It records each step's likelihood and mean, and always resamples. Its densities leave out their constants, which
-only helps it. Of two generators and two unrollings, the quickest is the one that is timed.
+It records each step's likelihood and mean, and always resamples. It is compiled in several variants, each of which
+must give the right log-likelihood, and the quickest is the one that is timed.
 """
 
 import itertools
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from typing import NamedTuple
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # cupf shares the card
 
@@ -16,90 +18,102 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
-from benchmarks.models import MU, OBSERVATION_MATRIX, RHO, SIGMA, Epidemic
+from benchmarks.models import DECAY, MU, NOISE_SD, OBSERVATION_MATRIX, RHO, SIGMA, STEP_SD
 from benchmarks.timing import median_seconds
 
 _STEADY_SECONDS = 0.1  # a longer run is timed once
 
 
-def _linear(key, x, y):
-    def times(matrix, x):  # quicker than a matrix product this small
-        return jnp.sum(x[:, :, None] * matrix.astype(x.dtype), axis=3)
-
-    x = times(0.9 * np.eye(4), x) + 0.1 * jax.random.normal(key, x.shape, x.dtype)
-    residual = (y[:, None] - times(OBSERVATION_MATRIX, x)) / 0.5
-    return x, -0.5 * jnp.sum(residual**2, axis=2)
+class Variant(NamedTuple):
+    state_axis: int  # 0 for particles of shape (states, filters, particles), 2 for (filters, particles, states)
+    generator: str
+    unroll: int
 
 
-def _volatility(key, x, y):
-    x = MU + RHO * (x - MU) + SIGMA * jax.random.normal(key, x.shape, x.dtype)
-    level = x[:, :, 0]
-    return x, -0.5 * (level + y[:, None] ** 2 * jnp.exp(-level))
+class Model(NamedTuple):
+    states: int
+    initial: Callable  # of standard normals
+    transition: Callable  # of the state and standard normals
+    log_weight: Callable  # of the states, each (filters, particles), and y
+    log_constant: float  # the rest of the observation's density, which is added once a step
 
 
-def _sir(key, x, y):
-    model, keys = Epidemic(), iter(jax.random.split(key, 14))
-    susceptible, infectious, cases = x[:, :, 0], x[:, :, 1], 0.0
-    for _ in range(7):
-        risk = -jnp.expm1(-model.beta * infectious / model.people / 7)
-        infected = jax.random.binomial(next(keys), susceptible, risk, dtype=x.dtype)
-        recovered = jax.random.binomial(next(keys), infectious, -jnp.expm1(-model.gamma / 7), dtype=x.dtype)
-        susceptible, infectious, cases = susceptible - infected, infectious + infected - recovered, cases + recovered
-    mean = 0.5 * cases + 1e-6
-    log_weights = y[:, None] * jnp.log(mean / (mean + 10)) + 10 * jnp.log(10 / (mean + 10))
-    return jnp.stack([susceptible, infectious], axis=2), log_weights
+def _linear_log_weight(x, y):
+    """Written out, which is quicker than a matrix product this small."""
+    predicted = [sum(float(entry) * value for entry, value in zip(row, x, strict=True)) for row in OBSERVATION_MATRIX]
+    return -0.5 / NOISE_SD**2 * sum((y[:, k, None] - mean) ** 2 for k, mean in enumerate(predicted))
 
 
-def _initial(name, key, shape, dtype):
-    if name == "sir":
-        return jnp.broadcast_to(jnp.array([2280, 5], dtype), (*shape, 2))
-    if name == "linear":
-        return jax.random.normal(key, (*shape, 4), dtype)
-    return MU + SIGMA / (1 - RHO**2) ** 0.5 * jax.random.normal(key, (*shape, 1), dtype)
+MODELS = {
+    "linear": Model(
+        4,
+        lambda normals: normals,
+        lambda x, normals: DECAY * x + STEP_SD * normals,
+        _linear_log_weight,
+        -math.log(math.tau * NOISE_SD**2),
+    ),
+    "volatility": Model(
+        1,
+        lambda normals: MU + SIGMA / math.sqrt(1 - RHO**2) * normals,
+        lambda x, normals: MU + RHO * (x - MU) + SIGMA * normals,
+        lambda x, y: -0.5 * (x[0] + y[:, None] ** 2 * jnp.exp(-x[0])),
+        -math.log(math.tau) / 2,
+    ),
+}
 
 
-def _systematic(weights, uniform):
-    """Marks where each particle's children end and counts the marks, which is quicker here than a search."""
-    ends = jnp.ceil(jnp.cumsum(weights) * len(weights) - uniform).astype(jnp.int32)
-    return jnp.cumsum(jnp.zeros(len(weights), jnp.int32).at[ends].add(1, mode="drop"))
+def _systematic(cdf, uniform):
+    """Scatters where each particle's offspring end and scans that, which is quicker here than a search."""
+    ends = jnp.ceil(cdf * len(cdf) - uniform).astype(jnp.int32)
+    return jnp.cumsum(jnp.zeros(len(cdf), jnp.int32).at[ends].add(1, mode="drop"))
 
 
-def _compiled(name: str, particles: int, y: jax.ShapeDtypeStruct, generator: str, unroll: int) -> tuple:
+def _compiled(name: str, particles: int, y: jax.ShapeDtypeStruct, variant: Variant) -> tuple:
     """Serialised, since it is compiled in another process."""
-    move = {"linear": _linear, "volatility": _volatility, "sir": _sir}[name]
+    model, axis, filters = MODELS[name], variant.state_axis, len(y)
+    particle_axis = 2 if axis == 0 else 1
+    shape = (model.states, filters, particles) if axis == 0 else (filters, particles, model.states)
 
     def step(x, given):
         moving, resampling = jax.random.split(given[0])
-        x, log_weights = move(moving, x, given[1])
-        increment = jax.nn.logsumexp(log_weights, axis=1)
-        weights = jnp.exp(log_weights - increment[:, None])
-        ancestors = jax.vmap(_systematic)(weights, jax.random.uniform(resampling, (len(x),), x.dtype))
-        mean = jnp.sum(weights[:, :, None] * x, axis=1)
-        return jnp.take_along_axis(x, ancestors[:, :, None], axis=1, mode="clip"), (increment, mean)
+        x = model.transition(x, jax.random.normal(moving, shape, x.dtype))
+        log_weights = model.log_weight(jnp.unstack(x, axis=axis), given[1])
+        total = jax.nn.logsumexp(log_weights, axis=1)
+        weights = jnp.exp(log_weights - total[:, None])
+        ancestors = jax.vmap(_systematic)(weights.cumsum(axis=1), jax.random.uniform(resampling, (filters,), x.dtype))
+        mean = jnp.sum(jnp.expand_dims(weights, axis) * x, axis=particle_axis)
+        return jnp.take_along_axis(x, jnp.expand_dims(ancestors, axis), particle_axis, mode="clip"), (total, mean)
 
     def run(seed, y):
-        keys = jax.random.split(jax.random.key(seed, impl=generator), y.shape[1] + 1)
-        x = _initial(name, keys[0], (len(y), particles), y.dtype)
-        return jax.lax.scan(step, x, (keys[1:], jnp.moveaxis(y, 1, 0)), unroll=unroll)[1]
+        keys = jax.random.split(jax.random.key(seed, impl=variant.generator), y.shape[1] + 1)
+        x = model.initial(jax.random.normal(keys[0], shape, y.dtype))
+        totals, means = jax.lax.scan(step, x, (keys[1:], jnp.moveaxis(y, 1, 0)), unroll=variant.unroll)[1]
+        return totals + (model.log_constant - math.log(particles)), means
 
     with jax.enable_x64(y.dtype == np.float64):
         return serialize(jax.jit(run).lower(np.int32(0), y).compile())
 
 
-def compile_variants(pool: Executor, name: str, particles: int, y: np.ndarray) -> list[Future]:
-    unrolls = (10, 1) if name != "sir" and len(y) * particles <= 2**20 else (1,)
-    variants = itertools.product(("threefry2x32", "rbg"), unrolls)
+def compile_variants(pool: Executor, name: str, particles: int, y: np.ndarray) -> dict[Variant, Future]:
+    axes = (0, 2) if MODELS[name].states > 1 else (0,)
+    unrolls = (10, 1) if len(y) * particles <= 2**20 else (1,)
+    variants = itertools.starmap(Variant, itertools.product(axes, ("threefry2x32", "rbg"), unrolls))
     form = jax.ShapeDtypeStruct(y.shape, y.dtype)
-    return [pool.submit(_compiled, name, particles, form, *variant) for variant in variants]
+    return {variant: pool.submit(_compiled, name, particles, form, variant) for variant in variants}
 
 
-def seconds_a_step(variants: list[Future], y: np.ndarray) -> float:
-    def seconds(run: Callable, repeats: int, warmups: int) -> float:
-        return median_seconds(lambda: run(np.int32(1), y), jax.device_get, repeats=repeats, warmups=warmups)
+def seconds_a_step(variants: dict[Variant, Future], y: np.ndarray, check: Callable) -> dict[Variant, float]:
+    """Of each variant. Before any is timed, `check` is given its log-likelihoods, and raises if they are wrong."""
+
+    def seconds(run: Callable, repeats: int) -> float:
+        return median_seconds(lambda: run(np.int32(1), y), jax.device_get, repeats=repeats, warmups=0)
 
     with jax.enable_x64(y.dtype == np.float64):
-        runs = [deserialize_and_load(*variant.result()) for variant in variants]
-        firsts = [seconds(run, 1, 1) for run in runs]
-        if min(firsts) < _STEADY_SECONDS:
-            firsts.append(seconds(runs[np.argmin(firsts)], 3, 0))
-    return min(firsts) / y.shape[1]
+        runs = {variant: deserialize_and_load(*compiled.result()) for variant, compiled in variants.items()}
+        for variant, run in runs.items():
+            check(jax.device_get(run(np.int32(1), y))[0].sum(axis=0, dtype=np.float64), f"JAX's {variant}")
+        found = {variant: seconds(run, 1) for variant, run in runs.items()}
+        quickest = min(found, key=found.get)
+        if found[quickest] < _STEADY_SECONDS:
+            found[quickest] = min(found[quickest], seconds(runs[quickest], 3))
+    return {variant: each / y.shape[1] for variant, each in found.items()}

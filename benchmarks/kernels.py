@@ -17,7 +17,7 @@ import numpy as np
 
 import cupf
 from benchmarks.timing import copy_rate, drain, median_seconds
-from cupf.device.cuda import card
+from cupf.device.cuda import device_info
 
 ODF = Path(__file__).parents[1] / "examples/data/odf.npz"
 
@@ -160,7 +160,8 @@ def main():
     rows = parser.parse_args().rows
     if unknown := set(rows) - set(jobs):
         parser.error(f"there are no rows {sorted(unknown)}; choose from {list(jobs)}")
-    print(f"{card(cupy.cuda.runtime.getDevice()).name}, CuPy {cupy.__version__}, JAX {jax.__version__}; µs a call\n")
+    card = device_info(cupy.cuda.runtime.getDevice()).name
+    print(f"{card}, CuPy {cupy.__version__}, JAX {jax.__version__}; µs a call\n")
     print("| Job | Shape | cupf | CuPy | JAX | Result (target) | Met |\n|-|-|-:|-:|-:|-|-|")
     for row in rows or jobs:
         jobs[row]()

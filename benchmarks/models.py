@@ -7,7 +7,8 @@ import numpy as np
 import cupf
 from cupf.distributions import NegativeBinomial
 
-OBSERVATION_MATRIX = 0.5 * np.random.default_rng(0).standard_normal((2, 4))
+OBSERVATION_MATRIX = 0.5 * np.random.default_rng(0).standard_normal((2, 4))  # that of `linear()`
+DECAY, STEP_SD, NOISE_SD = 0.9, 0.1, 0.5
 MU, RHO, SIGMA = -1.02, 0.9702, 0.178
 
 
@@ -36,11 +37,11 @@ class Epidemic(cupf.Model):
 def linear(states: int = 4, dense: bool = False) -> cupf.Model:
     """Two observed values. With `dense`, the transition's matrix and covariance are full."""
     rng, identity = np.random.default_rng(0), np.eye(states)
-    C, A, Q = rng.standard_normal((2, states)) / np.sqrt(states), 0.9 * identity, 0.01 * identity
+    C, A, Q = rng.standard_normal((2, states)) / np.sqrt(states), DECAY * identity, STEP_SD**2 * identity
     if dense:
-        A = 0.9 * np.linalg.qr(rng.standard_normal((states, states)))[0]
+        A = DECAY * np.linalg.qr(rng.standard_normal((states, states)))[0]
         Q = 0.005 * (identity + 1)
-    return cupf.models.LinearGaussian(A, C, Q, 0.25 * np.eye(2), np.zeros(states), identity)
+    return cupf.models.LinearGaussian(A, C, Q, NOISE_SD**2 * np.eye(2), np.zeros(states), identity)
 
 
 def model_named(name: str) -> cupf.Model:

@@ -31,6 +31,7 @@ def findings(cases: list[Case], seconds: list[tuple[float, float]]) -> list[str]
         worst("Largest jump across a boundary", jumps),
         worst("Largest growth in the time of a particle, elsewhere", growths),
         worst("Smallest lead over JAX", leads, min),
+        worst("Largest lead over JAX", leads),
     ]
 
 

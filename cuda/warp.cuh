@@ -1,18 +1,18 @@
 // Reductions and scans in a warp. All 32 lanes call each together, and none needs a barrier.
 // With WIDTH under 32, each group of WIDTH lanes must hold the same values.
 #pragma once
-#include "math/random.cuh"
+#include "math/types.cuh"
 
 constexpr u32 ALL_LANES = 0xffffffffu;
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 __device__ __forceinline__ int warp_index() { return threadIdx.x / 32; }
 
-// For a condition on which the lanes agree. A vote tells the compiler so, and what the branch governs can then
-// stay in the registers that a warp shares.
-__device__ __forceinline__ bool agreed(bool condition) { return __any_sync(ALL_LANES, condition); }
+// A condition that is the same in all lanes. The vote tells the compiler so, and what the branch governs can then stay
+// in the registers that a warp shares.
+__device__ __forceinline__ bool warp_uniform(bool condition) { return __any_sync(ALL_LANES, condition); }
 
-// Every lane gets the same bits.
+// The sum over the warp. Every lane gets the same bits.
 template <int WIDTH = 32, class T>
 __device__ __forceinline__ T warp_sum(T value) {
 #pragma unroll
@@ -20,7 +20,7 @@ __device__ __forceinline__ T warp_sum(T value) {
   return value;
 }
 
-// Of values that are not NaN.
+// The largest value in the warp, in every lane. None may be NaN.
 template <int WIDTH = 32, class T>
 __device__ __forceinline__ T warp_max(T value) {
 #if __CUDA_ARCH__ >= 800
@@ -38,7 +38,7 @@ __device__ __forceinline__ T warp_max(T value) {
   return value;
 }
 
-// The sum up to and with the caller's value.
+// An inclusive scan: the sum over the caller's lane and those before it.
 template <int WIDTH = 32, class T>
 __device__ __forceinline__ T warp_scan(T value) {
 #pragma unroll
@@ -49,15 +49,19 @@ __device__ __forceinline__ T warp_scan(T value) {
   return value;
 }
 
+// What the last lane holds: after `warp_scan`, the total.
+template <class T>
+__device__ __forceinline__ T of_last_lane(T value) { return __shfl_sync(ALL_LANES, value, 31); }
+
 // Turns COUNT consecutive values of each lane into running sums over the warp, and returns the total.
 template <int COUNT, class T>
-__device__ __forceinline__ T accumulate_in_warp(T (&values)[COUNT]) {
+__device__ __forceinline__ T warp_scan_items(T (&values)[COUNT]) {
 #pragma unroll
   for (int k = 1; k < COUNT; ++k) values[k] += values[k - 1];
   const T through = warp_scan(values[COUNT - 1]), before = through - values[COUNT - 1];
 #pragma unroll
   for (int k = 0; k < COUNT; ++k) values[k] += before;
-  return __shfl_sync(ALL_LANES, through, 31);
+  return of_last_lane(through);
 }
 
 // out[k] = factor * the warp's sum of term(k), for k < COUNT. At each round a lane hands half of its

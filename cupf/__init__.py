@@ -5,8 +5,8 @@ from cupf.data.wrappers import Interpolated, PerFilter
 from cupf.errors import ModelError
 from cupf.filtering.particle_filter import ParticleFilter
 from cupf.filtering.simulate import simulate
-from cupf.inference.if2.maximise import if2
-from cupf.inference.pmmh.sample import pmmh
+from cupf.inference.if2 import if2
+from cupf.inference.pmmh import pmmh
 from cupf.model import Model
 from cupf.ops.complex_mac import complex_mac
 from cupf.ops.cross_covariance import cross_covariance

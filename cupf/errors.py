@@ -6,6 +6,8 @@ from typing import Any
 class ModelError(ValueError):
     """The model does something that cannot be traced, or gives NaN. The message says where, and what to do."""
 
+    _nan_at: tuple[int, int]  # of a NaN: its step and its filter, by which the first among shards is found
+
 
 class NoDensity(ModelError):
     """The transition has no density, which a proposal and backward smoothing need."""

@@ -1,4 +1,4 @@
-"""Shares the filters of a batch out among the workers of a Dask client or a `concurrent.futures` executor.
+"""Runs tasks on the workers of a Dask client or a `concurrent.futures` executor.
 
 A task is a pure function of its arguments, so Dask may run it again when a worker dies.
 """
@@ -16,10 +16,13 @@ _FORKED = (
 )
 
 
-def cut(n_filters: int, executor: Any) -> list[slice]:
-    """An even share of the filters for each worker; all of them in one without an executor."""
-    count = 1 if executor is None else min(_count_workers(executor), n_filters)
-    return [slice(n_filters * k // count, n_filters * (k + 1) // count) for k in range(count)]
+def shard_batch(n_filters: int, executor: Any) -> list[slice]:
+    """A shard of the filters for each worker, evenly; all of them in one without an executor."""
+    return even_slices(n_filters, 1 if executor is None else min(_count_workers(executor), n_filters))
+
+
+def even_slices(total: int, count: int) -> list[slice]:
+    return [slice(total * k // count, total * (k + 1) // count) for k in range(count)]
 
 
 def run_tasks(executor: Any, function: Callable, tasks: Sequence[tuple]) -> Iterator[Any]:

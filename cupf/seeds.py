@@ -6,6 +6,12 @@ import secrets
 
 import numpy as np
 
+# The purposes that `key` keeps apart, so that a simulation and a filter with one seed share no draws.
+FILTERING, ADVANCING, SIMULATING, FORECASTING = range(4)
+SMOOTHING = (FILTERING, 1)
+SCATTERING, STARTING, SAMPLING, ITERATING, EVALUATING = range(16, 21)
+DRAWING, TRACKING = int.from_bytes(b"draw"), int.from_bytes(b"walk")
+
 
 def checked_seed(seed: object) -> int:
     """The seed as an int; a new one for None."""

@@ -1,4 +1,4 @@
-"""Fixtures that run one test body on both devices and in both dtypes."""
+"""Fixtures that run one test body on both devices and in both dtypes, and the option --require-gpu."""
 
 import functools
 import sys
@@ -11,13 +11,28 @@ from support.models import SIZES
 
 import cupf
 from cupf.device.cuda import missing
-from cupf.engines.cuda.engine import GpuEngine
-from cupf.engines.numpy.engine import CpuEngine
+from cupf.engines.cuda.engine import CudaEngine
+from cupf.engines.numpy.engine import NumpyEngine
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail any GPU test that is skipped, for whatever reason"
+    )
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and missing():
-        pytest.skip("needs a GPU")
+        pytest.skip(f"needs a GPU, but {missing()}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A run on a GPU is the only check of the kernels, so it must not pass by leaving them out."""
+    report = yield
+    if report.skipped and item.get_closest_marker("gpu") and item.config.getoption("--require-gpu"):
+        report.outcome, report.longrepr = "failed", f"--require-gpu allows no skipping. {report.longrepr[-1]}"
+    return report
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -77,7 +92,7 @@ def shorten_spans(monkeypatch):
     """Call it, and from then on filters take a few steps at a time, as they would on a much larger job."""
 
     def shorten(steps=3):
-        for engine in (CpuEngine, GpuEngine):
+        for engine in (NumpyEngine, CudaEngine):
             monkeypatch.setattr(engine, "longest_span", lambda self, substeps: steps)
 
     return shorten

@@ -47,7 +47,7 @@ def many_tiles():
     cupf.ParticleFilter(Walk(), 2**21 + 5, seed=1, dtype="float32", ess_threshold=1, quantiles=[0.5]).run(WALK_Y[:2])
 
 
-def pieces_and_steps():
+def sub_batches_and_steps():
     pf = cupf.ParticleFilter(Walk(), 33, batch=1201, seed=1, on_nan="drop")
     pf.run(cupf.PerFilter(rng.normal(size=(1201, 40))))
     for particles in (33, 5003):
@@ -100,7 +100,7 @@ PARTS = {
     "stratified": functools.partial(scheme, "stratified", "float64", 4),
     "multinomial": functools.partial(scheme, "multinomial", "float32", 4),
     "residual": functools.partial(scheme, "residual", "float64", 3),
-    **{part.__name__: part for part in (counts_and_failures, many_tiles, pieces_and_steps)},
+    **{part.__name__: part for part in (counts_and_failures, many_tiles, sub_batches_and_steps)},
     **{part.__name__: part for part in (reductions, products, fields)},
 }
 

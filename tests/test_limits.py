@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy import stats
-from support.lockstep import emulated_gpu
+from support.device.lockstep import emulated_gpu
 from support.models import OUTBREAK_INPUTS, WALK_Y, Outbreak, Walk
 
 import cupf
@@ -31,7 +31,7 @@ def run(y=(0.0,), **members):
 
 def on_a_gpu(model, n, y, inputs=None, **options):
     with emulated_gpu(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cupf.engines.cuda.memory.free_bytes", lambda: 10**12)
+        patch.setattr("cupf.device.memory.free_gpu_bytes", lambda: 10**12)
         cupf.ParticleFilter(model, n, device="cuda", **options).run(y, inputs=inputs)
 
 

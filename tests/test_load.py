@@ -19,7 +19,7 @@ from support.kalman import kalman_filter
 from support.models import SIZES, WALK_Y, Walk
 
 import cupf
-from cupf.device.cuda import free_bytes
+from cupf.device.memory import free_gpu_bytes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.load]
 
@@ -42,7 +42,7 @@ def cupy():
 def skip_without_room(n_particles, dtype="float32"):
     """Two clouds of states and weights, two cumulative sums, and as much as a cloud to spare."""
     need = 8 * n_particles * np.dtype(dtype).itemsize
-    if need > free_bytes():
+    if need > free_gpu_bytes():
         pytest.skip(f"needs {need / 1e9:.0f} GB of the GPU's memory")
 
 
@@ -83,6 +83,7 @@ def test_2_to_the_28_particles_are_as_accurate_as_their_number_promises(dtype, n
     for name in ("log_likelihood", "mean", "var"):
         standard_error = getattr(replicates, name).std(axis=0) * np.sqrt(few / n)
         assert np.all(np.abs(getattr(result, name) - np.squeeze(getattr(exact, name))) < 5 * standard_error), name
+        assert np.all(standard_error < 10 / np.sqrt(n)), name
     # The last particles have been moved like the rest: unweighted, they are draws from the prediction.
     last = pf.particles[-(2**16) :].get()
     assert abs(last.mean() - model.rho * exact.mean[-2, 0]) < 0.04

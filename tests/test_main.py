@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.lockstep import emulated_gpu
+from support.device.lockstep import emulated_gpu
 
 import cupf
 from cupf import __main__ as command

@@ -14,7 +14,7 @@ import cupf
 ROOT = Path(__file__).parents[1]
 COMPILE = """
 import cupf
-from support.lockstep import emulated_gpu
+from support.device.lockstep import emulated_gpu
 with emulated_gpu():
     pf = cupf.ParticleFilter(cupf.models.StochasticVolatility(-1.5, 0.9, 0.2), 100, device="cuda")
     print(cupf.__file__, pf.run([0.1, 0.2]).device)

@@ -17,7 +17,7 @@ from support.fitting import BOUNDS, PRIORS, assert_same_fit
 from support.models import EVERYTHING, WALK_Y, BoxedWalk, Fragile, Station, Walk
 
 import cupf
-from cupf.parallel import cut, run_tasks
+from cupf.parallel import run_tasks, shard_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:The chains disagree")
 
@@ -83,7 +83,7 @@ def priors_that(act):
 @pytest.mark.parametrize(("job", "check"), [(run, assert_same), (sample, assert_same_fit), (climb, assert_same_fit)])
 def test_the_same_bits_with_two_workers(executor, device, job, check):
     """On a GPU, the two share it."""
-    assert cut(5, executor) == [slice(0, 2), slice(2, 5)]
+    assert shard_batch(5, executor) == [slice(0, 2), slice(2, 5)]
     check(job(device), job(device, executor=executor))
 
 

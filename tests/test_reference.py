@@ -13,8 +13,7 @@ from cupf.inference.if2.result import Maximum
 from cupf.inference.pmmh.result import Posterior
 from cupf.ops.fields.tracks import Tracks
 from cupf.ops.icp import Alignment
-from cupf.results.filter import History, Paths, Result
-from cupf.results.smoothed import Smoothed
+from cupf.results.filter import History, Paths, Result, Smoothed
 from cupf.tracer.step import Step
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -46,11 +45,13 @@ def test_every_method_and_attribute_is_in_its_section(kind):
     assert wanted and [text for text in wanted if text not in SECTIONS[kind.__name__]] == []
 
 
-@pytest.mark.parametrize("page", sorted(DOCS.glob("*.md")), ids=lambda page: page.name)
-def test_links_between_pages_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+def test_links_between_pages_lead_somewhere():
+    pattern = re.compile(r"\]\(([\w./-]*)(?:#([\w-]+))?\)")
+    links = [(page, *link) for page in DOCS.glob("*.md") for link in pattern.findall(page.read_text("utf-8"))]
+    assert any(anchor for _, _, anchor in links)
+    for page, file, anchor in links:
         target = DOCS / (file or page.name)
-        assert target.exists()
+        assert target.exists(), (page, file)
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], page

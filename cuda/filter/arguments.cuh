@@ -1,62 +1,64 @@
-// What a launch of the filter is told. Every field takes eight bytes; cupf/gpu/filter_job.py lists them in this order.
+// What a launch of the filter is told. Python reads these structs from this file, and sets their fields by name.
 #pragma once
 #include "math/random.cuh"
 #include "model.cuh"
 
 // The same for every launch of an engine.
 struct Sizes {
-  alignas(8) int filters, particles, first_filter;
-  u64 spacing;                            // 2^63 / particles, rounded up
-  alignas(8) real resample_at;            // the effective sample size that calls for resampling
-  alignas(8) real per_particle;           // 1 / particles
-  alignas(8) real equal_log_weight;       // -log(particles)
-  alignas(8) int tiles, segment_tiles, segments;  // how the tiled kernel cuts a filter
-  alignas(8) int team_blocks;             // blocks that share a filter; results do not depend on it
-  alignas(8) real counts_per_weight;      // the largest power of two at which a filter's weights fit 61 bits
-  alignas(8) real weight_per_count;
-  const double* tables;
+  int filters, particles;
+  int first_filter;                    // its index in the whole batch, which picks the random streams
+  int tiles, segment_tiles, segments;  // how the tiled kernel cuts a filter
+  int team_blocks;                     // the blocks that share a filter; results do not depend on it
+  u64 spacing;                         // 2^63 / particles, rounded up
+  real resample_at;                    // the effective sample size that calls for resampling
+  real per_particle;                   // 1 / particles
+  real equal_log_weight;               // -log(particles)
+  real fixed_per_weight;               // the largest power of two at which a filter's weights fit 61 bits
+  real weight_per_fixed;               // its inverse
+  const double* tables;                // the arrays that the model indexes
 };
 
-// Where a stage finds one of the values that it reads at each step.
-struct Feed {
-  enum Kind : i64 { DOUBLES, FLOATS, GIVEN_Y } kind;
-  i64 offset;                     // in bytes, from `Span::upload` or `Given::y`
+// Where a stage finds one value of the series, such as t, a covariate or a component of y.
+struct StepInput {
+  int in_given_y;                 // whether it lies in `Given::y`, and not in `Span::upload`
+  int value_bytes;                // in the upload: 4 for a float, 8 for a double
+  i64 offset;                     // in bytes
   i64 filter_stride, row_stride;  // in values
 };
 
 // The steps of this launch.
 struct Span {
-  alignas(8) int steps;
+  int steps;
   const char* upload;
-  const Feed* feeds;              // those of the four stages, in turn
-  const i64* substeps;            // step k takes the transition's rows from [k] up to [k + 1]
+  const StepInput* step_inputs;   // those of the four stages, in turn
+  const i64* substeps;            // step k takes the substeps from [k] up to [k + 1]
   const double* constants;
-  i64 constants_stride;
+  i64 constants_stride;           // from one filter's to the next; 0 if they share them
   const double* log_likelihoods;  // before these steps
-  i64 row_bytes;                  // of `Clouds::rows`, for each filter
+  char* step_tables;              // scratch: a StepTable for each filter
+  i64 step_table_bytes;
 };
 
-// What changes from one launch to the next.
-struct Clouds {
-  i64 first_step;
-  alignas(8) int initialise;
+// The filters before and after the launch.
+struct FilterState {
+  i64 first_step;                             // counted from the filter's start
+  int initialise;                             // whether the first step runs `Initial`
   const real *particles_in, *log_weights_in;  // null at the start
-  real *particles[2], *log_weights[2];        // the tiled kernel writes step k to [k % 2]; the resident one, the last to [0]
-  char* rows;                                 // scratch
-  u64* nan_at;                                // for each filter; all ones if it met none
+  real *particles[2], *log_weights[2];        // the tiled kernel writes step k to [k % 2]; the resident one only [0]
 };
 
-// The rest of the arguments of `advance`.
+// The caller's other arrays, in `advance`. The last two may be null.
 struct Given {
   const real *y, *noise, *uniforms;
 };
 
-// Time comes after the filter in all of these.
+// The first four have a value for each filter, and the others one for each filter and step.
 struct Results {
-  double *log_likelihood, *running_log_likelihood;
+  double *log_likelihood, *running_log_likelihood;  // of these steps, and since the start
   i64* steps_done;  // fewer than were asked for if no particle fitted; -1 if none did before this launch
+  u64* nan_at;      // the first step with a NaN; all ones if there is none
   double* increments;
-  real *mean, *spread, *ess;
+  real *mean, *variance, *ess;
   int* dropped;
   bool* resampled;
 };
@@ -66,19 +68,19 @@ struct History {
   int* ancestors;
 };
 
-// Scratch of the tiled kernel, for each team; ladder.cuh says what it holds.
+// The tiled kernel's scratch, for each team. tiled/team.cuh and tiled/cdf.cuh say what it holds.
 struct Scratch {
   u32* arrivals;
   real* cdf;
-  void *tile_masses, *segment_masses;
+  void *tile_sums, *segment_sums;
   real *tile_moments, *segment_moments;
   u64* tile_ends;
 };
 
-struct Job {
+struct Arguments {
   RoundKeys keys;
-  alignas(8) int first_of_piece;  // the filter of the resident kernel's first block
-  Clouds clouds;
+  int first_of_sub_batch;  // the filter of the resident kernel's first block
+  FilterState state;
   Given given;
   History history;
   Sizes sizes;

@@ -5,14 +5,15 @@
 
 using model::FEATURES;
 
-// The columns are the means, then the variances or the covariance's lower triangle.
+// The moments lie in columns: the means, then the variances or the covariance's lower triangle.
 constexpr int PRODUCTS = MOMENTS == 3 ? FEATURES * (FEATURES + 1) / 2 : MOMENTS == 2 ? FEATURES : 0;
-constexpr int COLUMNS = MOMENTS ? FEATURES + PRODUCTS : 0;
+constexpr int N_MOMENTS = MOMENTS ? FEATURES + PRODUCTS : 0;
 
 struct Pair {
   int first, second;
 };
 
+// The two features whose product has that index.
 __device__ __forceinline__ Pair pair_of(int product) {
   if (MOMENTS == 2) return {product, product};
   int row = 0;  // counted, not solved for, so that the compiler can do it
@@ -23,10 +24,10 @@ __device__ __forceinline__ Pair pair_of(int product) {
 
 // In shared memory. An odd length keeps the warps' columns in different banks.
 struct WarpMoments {
-  real of[WARPS][COLUMNS | 1];
+  real of[WARPS][N_MOMENTS | 1];
 };
 
-// All lanes call it, with `weights` that sum to `total` over the warp.
+// Writes the warp's moments to `out`. All lanes call it, with `weights` that sum to `total` over the warp.
 __device__ __forceinline__ void warp_moments(const Tile& tile, const real (&weights)[ITEMS], real total, real* out) {
   real features[ITEMS][FEATURES];
 #pragma unroll
@@ -56,24 +57,24 @@ __device__ __forceinline__ void warp_moments(const Tile& tile, const real (&weig
   }
 }
 
-// Weighs a tile, and leaves each warp's moments in `moments`. One barrier, as in `tally`.
-__device__ __forceinline__ Tally weigh(const Tile& tile, Board& board, WarpMoments& moments) {
+// Weighs a tile, and leaves each warp's moments in `moments`. Every thread calls it. Barriers as in `scan_tile`.
+__device__ __forceinline__ TileScan weigh(const Tile& tile, ScanStorage& scan_storage, WarpMoments& moments) {
   const real exponent = fmax(top_exponent(ceil(largest(tile.log_weights))), LOWEST);
   real weights[ITEMS];
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) weights[i] = weight_of(tile.log_weights[i] - exponent);
-  return tally(weights, exponent, board, [&](real total) {
-    if constexpr (COLUMNS > 0) warp_moments(tile, weights, total, moments.of[warp_index()]);
+  return scan_tile(weights, exponent, scan_storage, [&](real total) {
+    if constexpr (N_MOMENTS > 0) warp_moments(tile, weights, total, moments.of[warp_index()]);
   });
 }
 
 // Pools the moments of parts. Warp number `worker` of `workers` takes its turn at the columns, and its first lane
-// calls write(column, value). sum(term) is the sum over the parts of their share of the weight times term(part).
+// calls write(column, value). sum(term) is the sum over the parts of their fraction of the weight times term(part).
 template <class Sum, class Moment, class Write>
 __device__ __forceinline__ void pool_moments(int worker, int workers, Sum sum, Moment moment, Write write) {
   const auto mean = [&](int feature) { return sum([&](int part) { return moment(part, feature); }); };
 #pragma unroll 1
-  for (int turn = worker; agreed(turn < (MOMENTS == 1 ? FEATURES : PRODUCTS)); turn += workers) {
+  for (int turn = worker; warp_uniform(turn < (MOMENTS == 1 ? FEATURES : PRODUCTS)); turn += workers) {
     const Pair pair = MOMENTS == 1 ? Pair{turn, turn} : pair_of(turn);
     const real first = mean(pair.first), second = MOMENTS == 3 ? mean(pair.second) : first;
     if (lane_index() == 0 && pair.first == pair.second) write(pair.first, first);
@@ -85,9 +86,12 @@ __device__ __forceinline__ void pool_moments(int worker, int workers, Sum sum, M
   }
 }
 
-// Every thread calls it after `weigh`, and before the next barrier.
+// The moments of the whole tile. Every thread calls it after `weigh`, and before the next barrier.
 template <class Write>
-__device__ __forceinline__ void pool_warp_moments(const WarpMoments& moments, const Tally& tally, Write write) {
-  const auto sum = [&](auto term) { return warp_sum<WARPS>(tally.share > 0 ? tally.share * term(lane_index() % WARPS) : 0); };
-  pool_moments(warp_index(), blockDim.x / 32, sum, [&](int warp, int column) { return moments.of[warp][column]; }, write);
+__device__ __forceinline__ void pool_warp_moments(const WarpMoments& moments, const TileScan& scan, Write write) {
+  const auto sum = [&](auto term) {
+    return warp_sum<WARPS>(scan.fraction > 0 ? scan.fraction * term(lane_index() % WARPS) : 0);
+  };
+  pool_moments(
+      warp_index(), blockDim.x / 32, sum, [&](int warp, int column) { return moments.of[warp][column]; }, write);
 }

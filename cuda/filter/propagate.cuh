@@ -1,15 +1,16 @@
-// Takes a tile through one step of the model. No thread needs another here.
+// Takes a tile through one step of the model. No thread needs another here, so there are no barriers.
 #pragma once
 #include "filter/step_values.cuh"
 
-// A thread's draws of one kind for one stage. They are made as the items need them, and no word is wasted.
+// A thread's normals or uniforms for one stage, EACH to an item. The items share the calls of Philox, so no word is
+// wasted, and a call is put off until an item needs it.
 template <Draw KIND, int EACH>
 struct Draws {
   static constexpr int PER_CALL = sizeof(Words) / sizeof(real);
   real values[ITEMS * EACH + PER_CALL];
 
-  // To be called for each item in turn.
-  __device__ __forceinline__ real* of(int item, JobStream& stream) {
+  // The draws of one item. It must be called for each item in turn.
+  __device__ __forceinline__ real* of(int item, FilterStream& stream) {
 #pragma unroll
     for (int first = 0; first < ITEMS * EACH; first += PER_CALL)
       if (first >= item * EACH && first < (item + 1) * EACH) fill<KIND, PER_CALL>(stream, values + first);
@@ -17,40 +18,48 @@ struct Draws {
   }
 };
 
-struct Mover {
-  const Job& job;
-  const Constants& constants;
-  Spot spot;
-  JobStream fixed;
-  Stream own[ITEMS];
+// Runs the model's stages on a thread's items, with the random streams of one step.
+struct Propagator {
+  const Arguments& args;
+  const RealConstants& constants;
+  TileIndex where;
+  FilterStream of_thread;
+  Stream of_particle[ITEMS];
 
-  __device__ __forceinline__ Mover(const Job& job, const Constants& constants, Spot spot, int step)
-      : job(job), constants(constants), spot(spot), fixed(stream_of(job, FIXED_DRAWS, spot.index(0), step, spot.filter)) {
+  __device__ __forceinline__ Propagator(const Arguments& args, const RealConstants& constants, TileIndex where,
+                                        int step)
+      : args(args),
+        constants(constants),
+        where(where),
+        of_thread(stream_of(args, THREAD_DRAWS, where.index(0), step, where.filter)) {
 #pragma unroll
-    for (int i = 0; i < ITEMS; ++i) own[i] = {stream_of(job, SAMPLER_DRAWS, spot.index(i), step, spot.filter).counter, job.keys.of[0]};
+    for (int i = 0; i < ITEMS; ++i)
+      of_particle[i] = {stream_of(args, SAMPLER_DRAWS, where.index(i), step, where.filter).counter, args.keys.of[0]};
   }
 
   // `noise`, if not null, is shaped like the particles and stands in for the normals.
   template <class Stage>
-  __device__ __forceinline__ void run(Tile& tile, const typename Stage::Row& row, const real* noise = nullptr) {
+  __device__ __forceinline__ void run(Tile& tile, const typename Stage::StepValues& values,
+                                      const real* noise = nullptr) {
     Draws<Draw::NORMAL, Stage::NORMALS> normals;
     Draws<Draw::UNIFORM, Stage::UNIFORMS> uniforms;
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i) {
-      real* normal = normals.of(i, fixed);
+      real* normal = normals.of(i, of_thread);
       if (Stage::NORMALS == STATES && noise) {
 #pragma unroll
-        for (int d = 0; d < Stage::NORMALS; ++d) normal[d] = noise[(spot.row() + spot.nearest(i)) * STATES + d];
+        for (int d = 0; d < Stage::NORMALS; ++d) normal[d] = noise[(where.row() + where.nearest(i)) * STATES + d];
       }
-      const real added = Stage::apply(tile.x[i], constants.narrow, constants_of(job, spot.filter), job.sizes.tables, row,
-                                      normal, uniforms.of(i, fixed), own[i]);
+      const real added = Stage::apply(tile.x[i], constants.values, constants_of(args, where.filter), args.sizes.tables,
+                                      values, normal, uniforms.of(i, of_thread), of_particle[i]);
       if (Stage::WEIGHS) tile.log_weights[i] = fma(added, real(LOG2_E), tile.log_weights[i]);
     }
   }
 };
 
-// A sum of magnitudes is NaN only if one of them is. Log-weights that overflow together are sound one by one.
-__device__ __forceinline__ bool all_sound(const Tile& tile, int first = 0, int end = ITEMS) {
+// Whether these items have no NaN in a state, and no NaN or +inf log-weight. A sum of magnitudes is NaN only if one of
+// them is. Several log-weights may overflow together, so a false answer is checked again item by item.
+__device__ __forceinline__ bool no_nan(const Tile& tile, int first = 0, int end = ITEMS) {
   real magnitude = 0, log_weight = tile.log_weights[first];
 #pragma unroll
   for (int i = first; i < end; ++i) {
@@ -58,36 +67,39 @@ __device__ __forceinline__ bool all_sound(const Tile& tile, int first = 0, int e
 #pragma unroll
     for (int d = 0; d < STATES; ++d) magnitude += fabs(tile.x[i][d]);
   }
-  return (log_weight < infinity()) & (magnitude == magnitude);
+  return (log_weight < infinity<real>()) & (magnitude == magnitude);
 }
 
-// Gives weight zero to particles that have met a NaN, and reports them. `lived` has a bit for each item.
-__device__ __forceinline__ void drop_unsound(const Job& job, Tile& tile, Spot spot, int k, u32 lived) {
+// Gives weight zero to particles that have met a NaN, and reports them. `lived` has a bit for each item that had
+// weight before the step.
+__device__ __forceinline__ void drop_nan(const Arguments& args, Tile& tile, TileIndex where, int k, u32 lived) {
   int lost = 0;
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) {
-    if (all_sound(tile, i, i + 1)) continue;
-    tile.log_weights[i] = -infinity();
-    lost += DROP_NAN ? lived >> i & 1 : spot.holds(i);
+    if (no_nan(tile, i, i + 1)) continue;
+    tile.log_weights[i] = -infinity<real>();
+    lost += DROP_NAN ? lived >> i & 1 : where.holds(i);
   }
   if (!lost) return;
-  if (!DROP_NAN) atomicMin(job.clouds.nan_at + spot.filter, (u64)(job.clouds.first_step + k));
-  else if (!ADVANCE) atomicAdd(job.results.dropped + cell_of(job, spot.filter, k), lost);
+  if (!DROP_NAN) atomicMin(args.results.nan_at + where.filter, (u64)(args.state.first_step + k));
+  else if (!ADVANCE) atomicAdd(args.results.dropped + cell_of(args, where.filter, k), lost);
 }
 
-__device__ __forceinline__ void move(const Job& job, const Constants& constants, Tile& tile, Spot spot, int k, Step step) {
-  const Rows rows(job, spot.filter);
+// Moves the tile through step k, and adds the observation's log-density to its log-weights.
+__device__ __forceinline__ void propagate(const Arguments& args, const RealConstants& constants, Tile& tile,
+                                          TileIndex where, int k, Step step) {
+  const StepTable table(args, where.filter);
   u32 lived = 0;
 #pragma unroll
-  for (int i = 0; i < ITEMS; ++i) lived |= (tile.log_weights[i] != -infinity()) << i;
+  for (int i = 0; i < ITEMS; ++i) lived |= (tile.log_weights[i] != -infinity<real>()) << i;
 
-  Mover mover(job, constants, spot, k);
-  if (!ADVANCE && k == 0 && job.clouds.initialise) mover.run<Initial>(tile, rows.initial());
-  mover.run<Renew>(tile, rows.renew(k));
+  Propagator propagator(args, constants, where, k);
+  if (!ADVANCE && k == 0 && args.state.initialise) propagator.run<Initial>(tile, table.initial());
+  propagator.run<BeginStep>(tile, table.begin_step(k));
 #pragma unroll 1
   for (int substep = step.first_substep; substep < step.end_substep; ++substep)
-    mover.run<Transition>(tile, rows.transition(job, substep), ADVANCE ? job.given.noise : nullptr);
-  mover.run<Observation>(tile, rows.observation(k));
+    propagator.run<Transition>(tile, table.transition(args, substep), ADVANCE ? args.given.noise : nullptr);
+  propagator.run<Observation>(tile, table.observation(k));
 
-  if (!all_sound(tile)) drop_unsound(job, tile, spot, k, lived);
+  if (!no_nan(tile)) drop_nan(args, tile, where, k, lived);
 }

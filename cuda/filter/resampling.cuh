@@ -1,31 +1,35 @@
-// Where each new particle looks for its ancestor. A position is a fraction of the filter's total weight, in units
-// of 2^-63, and the ancestor is the first particle whose running sum exceeds it.
-// The four schemes are those of Douc, Cappe and Moulines (2005).
+// The four schemes of Douc, Cappe and Moulines (2005) give each new particle a position on the CDF of the old weights.
+// A position is a fraction of their total, in units of 2^-63. The ancestor is the first particle whose CDF exceeds it.
 #pragma once
 #include "filter/step_values.cuh"
 #include "filter/weights.cuh"
 
-constexpr u64 WHOLE = 1ull << 63;
+constexpr u64 CDF_ONE = 1ull << 63;
+
+// In an ordered scheme the positions rise with the new particle's index.
 constexpr bool ORDERED = SCHEME == Scheme::SYSTEMATIC || SCHEME == Scheme::STRATIFIED;
 
-// Residual resampling searches two running sums: of the whole copies, and of what remains of the weights.
+// Residual resampling searches two CDFs: of the whole copies, and of what remains of the weights.
 constexpr bool RESIDUAL = SCHEME == Scheme::RESIDUAL;
 constexpr int COPIES = 0, REMAINDERS = 1;
 
-struct Targets {
-  u32 offsets[ITEMS];  // within a particle's own stretch, if the scheme is ordered
-  u64 anywhere[ITEMS];
-  u64 spacing;
-  int copied;  // how many new particles are whole copies
+// The positions of a thread's items, from the draws of step k.
+struct SlotPositions {
+  u32 offsets[ITEMS];   // within an item's own stratum, in units of 2^-32 of it
+  u64 anywhere[ITEMS];  // for an item that is drawn independently
+  u64 spacing;          // the width of a stratum
+  int copied;           // how many new particles are whole copies
 
-  __device__ __forceinline__ Targets(const Job& job, Spot spot, int k, Step step, int copied) : copied(copied) {
-    spacing = RESIDUAL ? (u64)(0x1p63 / max(copied, 1)) : job.sizes.spacing;
+  __device__ __forceinline__ SlotPositions(const Arguments& args, TileIndex where, int k, Step step, int copied)
+      : copied(copied) {
+    spacing = RESIDUAL ? (u64)(0x1p63 / max(copied, 1)) : args.sizes.spacing;
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i) offsets[i] = RESIDUAL ? 0x80000000u : step.uniform;
-    if constexpr (SCHEME != Scheme::SYSTEMATIC) draw(stream_of(job, RESAMPLING_DRAWS, spot.index(0), k, spot.filter));
+    if constexpr (SCHEME != Scheme::SYSTEMATIC)
+      draw(stream_of(args, RESAMPLING_DRAWS, where.index(0), k, where.filter));
   }
 
-  __device__ __forceinline__ void draw(JobStream stream) {
+  __device__ __forceinline__ void draw(FilterStream stream) {
 #pragma unroll
     for (int first = 0; first < ITEMS; first += 4) {
       const Words high = stream.next(), low = stream.next();
@@ -38,21 +42,21 @@ struct Targets {
     }
   }
 
-  __device__ __forceinline__ bool is_remainder(int index) const { return RESIDUAL && index >= copied; }
+  __device__ bool is_remainder(int index) const { return RESIDUAL && index >= copied; }
 
-  // Rounding may put the last particle's at WHOLE or just past it, in filters of more than 2^15.
+  // Rounding may put the last particle's position at CDF_ONE or just past it, in filters of more than 2^15.
   __device__ __forceinline__ u64 position(int item, int index) const {
     if (SCHEME == Scheme::MULTINOMIAL || is_remainder(index)) return anywhere[item];
     return (u32)index * spacing + __umul64hi(spacing, (u64)get_item(offsets, item) << 32);
   }
 
-  // The same position among `total` counts, and below that total for any index.
-  __device__ __forceinline__ Count goal(int item, int index, Count total) const {
+  // The same position on a fixed-point CDF that ends at `total`. It lies below that end for any index.
+  __device__ __forceinline__ Fixed goal(int item, int index, Fixed total) const {
     if (SCHEME == Scheme::MULTINOMIAL || is_remainder(index)) return __umul64hi(2 * anywhere[item], total);
-    constexpr int FRACTION_BITS = 64 - 8 * sizeof(Count);
+    constexpr int FRACTION_BITS = 64 - 8 * sizeof(Fixed);
     const u64 stride = __umul64hi(2 * spacing, (u64)total << FRACTION_BITS);
     const u64 exact = (u32)index * stride + __umul64hi(stride, (u64)offsets[item] << 32);
-    return min((Count)(exact >> FRACTION_BITS), total - 1);
+    return min((Fixed)(exact >> FRACTION_BITS), total - 1);
   }
 };
 
@@ -63,14 +67,18 @@ __device__ __forceinline__ void step_if_passed(u32& bytes, u32 step, T sum, T go
 }
 #ifdef __CUDA_ARCH__
 __device__ __forceinline__ void step_if_passed(u32& bytes, u32 step, u32 sum, u32 goal) {
-  asm("{.reg .pred passed; setp.le.u32 passed, %2, %3; @passed add.u32 %0, %0, %1;}" : "+r"(bytes) : "r"(step), "r"(sum), "r"(goal));
+  asm("{.reg .pred passed; setp.le.u32 passed, %2, %3; @passed add.u32 %0, %0, %1;}"
+      : "+r"(bytes)
+      : "r"(step), "r"(sum), "r"(goal));
 }
 __device__ __forceinline__ void step_if_passed(u32& bytes, u32 step, float sum, float goal) {
-  asm("{.reg .pred passed; setp.le.f32 passed, %2, %3; @passed add.u32 %0, %0, %1;}" : "+r"(bytes) : "r"(step), "f"(sum), "f"(goal));
+  asm("{.reg .pred passed; setp.le.f32 passed, %2, %3; @passed add.u32 %0, %0, %1;}"
+      : "+r"(bytes)
+      : "r"(step), "f"(sum), "f"(goal));
 }
 #endif
 
-// For each goal: the first of TILE running sums, from cdf[found] on, that exceeds it, as the last must.
+// For each goal: the first of TILE values, from cdf[found] on, that exceeds it, as the last must.
 // `cdf` is in shared memory. Stepping through addresses saves adding the array's own at every read.
 template <int COUNT, class T>
 __device__ __forceinline__ void search_tiles(const T* cdf, const T (&goals)[COUNT], int (&found)[COUNT]) {
@@ -91,24 +99,26 @@ __device__ __forceinline__ void search_tiles(const T* cdf, const T (&goals)[COUN
   for (int i = 0; i < COUNT; ++i) found[i] = (bytes[i] - origin) / (u32)sizeof(T);
 }
 
-// Tallies the tile's whole copies, or its remainders. Barriers as in `tally`.
-__device__ __forceinline__ Tally tally_residual(const Tile& tile, Verdict verdict, int which, Board& board) {
-  constexpr real SLACK = 1 + 16 * COUNT_UNIT;  // so that a weight that is whole but for rounding counts as whole
+// Scans the tile's whole copies, or its remainders. Callers and barriers as in `scan_tile`.
+__device__ __forceinline__ TileScan scan_residual(const Tile& tile, WeightStats stats, int which,
+                                                  ScanStorage& scan_storage) {
+  constexpr real SLACK = 1 + 16 * FIXED_UNIT;  // so that a weight that is whole but for rounding counts as whole
   real weights[ITEMS];
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) {
-    const real expected = quotient(weight_of(tile.log_weights[i] - verdict.exponent), verdict.mean_weight);
+    const real expected = quotient(weight_of(tile.log_weights[i] - stats.exponent), stats.mean_weight);
     const real copies = floor(expected * SLACK);
     weights[i] = which == COPIES ? copies : fmax(expected - copies, real(0));
   }
   const int exponent = 32 - __clz((int)warp_max(largest(weights)));
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) weights[i] *= scale_of(exponent);
-  return tally(weights, (real)exponent, board, [](real) {});
+  return scan_tile(weights, (real)exponent, scan_storage, [](real) {});
 }
 
-// If rounding has left no remainders to draw from, the copies stretch over all the particles.
-__device__ __forceinline__ int count_copied(const Job& job, Mass copies, Mass remainders) {
-  const int particles = job.sizes.particles;
-  return remainders.weight >= real(0.5) ? min(particles, (int)rint(copies.weight / scale_of((int)copies.exponent))) : particles;
+// How many new particles are whole copies. If rounding has left no remainders to draw from, all of them are.
+__device__ __forceinline__ int count_copied(const Arguments& args, WeightSum copies, WeightSum remainders) {
+  const int particles = args.sizes.particles;
+  return remainders.weight >= real(0.5) ? min(particles, (int)rint(copies.weight / scale_of((int)copies.exponent)))
+                                        : particles;
 }

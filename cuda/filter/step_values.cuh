@@ -1,101 +1,115 @@
-// What a filter's particles share: its constants, and for each step and substep a row of values.
-// The rows are worked out in float64 when the kernel starts, a thread a row.
+// What a filter's particles share: its constants, and the values that a stage works out once for each step or substep.
+// Those are worked out in float64 when the kernel starts, a thread to a step, and kept in the filter's StepTable.
 #pragma once
 #include "filter/tile.cuh"
 
-using model::Initial, model::Renew, model::Transition, model::Observation;
+using model::Initial, model::BeginStep, model::Transition, model::Observation;
 
-// The first word of Philox's counter keeps the three kinds of draw apart.
-constexpr u32 FIXED_DRAWS = 0, RESAMPLING_DRAWS = 0x7fffff00u, SAMPLER_DRAWS = 0x80000000u;
+// The first word of Philox's counter keeps three kinds of draw apart: the normals and uniforms of a thread's items,
+// those of resampling, and those that a particle's samplers take.
+constexpr u32 THREAD_DRAWS = 0, RESAMPLING_DRAWS = 0x7fffff00u, SAMPLER_DRAWS = 0x80000000u;
 constexpr u64 NEVER = ~0ull;
 
-typedef KeyedStream<const RoundKeys&> JobStream;
+typedef KeyedStream<const RoundKeys&> FilterStream;
 
-__device__ __forceinline__ JobStream stream_of(const Job& job, u32 kind, int index, int step, int filter) {
-  return {{kind, (u32)index, (u32)job.clouds.first_step + step, (u32)job.sizes.first_filter + filter}, job.keys};
+__device__ __forceinline__ FilterStream stream_of(const Arguments& args, u32 kind, int index, int step, int filter) {
+  return {{kind, (u32)index, (u32)args.state.first_step + step, (u32)args.sizes.first_filter + filter}, args.keys};
 }
 
-// Of a step, in the results that have one value for each.
-__device__ __forceinline__ i64 cell_of(const Job& job, int filter, int k) { return (i64)filter * job.span.steps + k; }
+// The index of a filter's step k, in the results that have a value for each step.
+__device__ i64 cell_of(const Arguments& args, int filter, int k) { return (i64)filter * args.span.steps + k; }
 
 struct Step {
-  u32 uniform;  // of the systematic resampling that leads into it
+  u32 uniform;  // the draw of the systematic resampling before this step
   int first_substep, end_substep;
 };
 
 template <class Stage>
-constexpr int ROW_BYTES = Stage::HAS_ROW ? sizeof(typename Stage::Row) : 0;
+constexpr int VALUE_BYTES = Stage::HAS_STEP_VALUES ? sizeof(typename Stage::StepValues) : 0;
 
-// One filter's rows: the initial one; for each step a Step and those of two stages; then the substeps'.
-struct Rows {
-  static constexpr int HEAD_BYTES = 16, STEP_BYTES = HEAD_BYTES + ROW_BYTES<Observation> + ROW_BYTES<Renew>;
+// One filter's step values, in global memory. Those of Initial come first. Each step then has a Step and the values of
+// Observation and BeginStep. Those of Transition follow, for each substep.
+struct StepTable {
+  static constexpr int HEAD_BYTES = 16, STEP_BYTES = HEAD_BYTES + VALUE_BYTES<Observation> + VALUE_BYTES<BeginStep>;
   char* start;
 
-  __device__ __forceinline__ Rows(const Job& job, int filter) : start(job.clouds.rows + filter * job.span.row_bytes) {}
-  __device__ __forceinline__ char* at(int step) const { return start + ROW_BYTES<Initial> + (i64)step * STEP_BYTES; }
-  __device__ __forceinline__ Initial::Row& initial() const { return *(Initial::Row*)start; }
-  __device__ __forceinline__ Step& step(int k) const { return *(Step*)at(k); }
-  __device__ __forceinline__ Observation::Row& observation(int k) const { return *(Observation::Row*)(at(k) + HEAD_BYTES); }
-  __device__ __forceinline__ Renew::Row& renew(int k) const { return *(Renew::Row*)(at(k + 1) - ROW_BYTES<Renew>); }
-  __device__ __forceinline__ Transition::Row& transition(const Job& job, int substep) const {
-    return *(Transition::Row*)(at(job.span.steps) + (i64)substep * ROW_BYTES<Transition>);
+  __device__ __forceinline__ StepTable(const Arguments& args, int filter)
+      : start(args.span.step_tables + filter * args.span.step_table_bytes) {}
+  __device__ char* at(int step) const { return start + VALUE_BYTES<Initial> + (i64)step * STEP_BYTES; }
+  __device__ Initial::StepValues& initial() const { return *(Initial::StepValues*)start; }
+  __device__ Step& step(int k) const { return *(Step*)at(k); }
+  __device__ __forceinline__ Observation::StepValues& observation(int k) const {
+    return *(Observation::StepValues*)(at(k) + HEAD_BYTES);
+  }
+  __device__ __forceinline__ BeginStep::StepValues& begin_step(int k) const {
+    return *(BeginStep::StepValues*)(at(k + 1) - VALUE_BYTES<BeginStep>);
+  }
+  __device__ __forceinline__ Transition::StepValues& transition(const Arguments& args, int substep) const {
+    return *(Transition::StepValues*)(at(args.span.steps) + (i64)substep * VALUE_BYTES<Transition>);
   }
 };
 
-// In shared memory.
-struct alignas(16) Constants {
-  real narrow[model::NARROW + 1];
+// The constants that particles read in the filter's dtype. They are kept in shared memory.
+struct alignas(16) RealConstants {
+  real values[model::REAL_CONSTANTS + 1];
 };
 
-__device__ __forceinline__ const double* constants_of(const Job& job, int filter) {
-  return job.span.constants + filter * job.span.constants_stride;
+__device__ __forceinline__ const double* constants_of(const Arguments& args, int filter) {
+  return args.span.constants + filter * args.span.constants_stride;
 }
 
-__device__ __forceinline__ double read_feed(const Job& job, const Feed& feed, int filter, i64 row) {
-  const i64 index = filter * feed.filter_stride + row * feed.row_stride;
-  if (ADVANCE && feed.kind == Feed::GIVEN_Y) return ((const real*)((const char*)job.given.y + feed.offset))[index];
-  const char* values = job.span.upload + feed.offset;
-  return feed.kind == Feed::FLOATS ? ((const float*)values)[index] : ((const double*)values)[index];
+__device__ __forceinline__ double read_input(const Arguments& args, const StepInput& input, int filter, i64 row) {
+  const i64 index = filter * input.filter_stride + row * input.row_stride;
+  if (ADVANCE && input.in_given_y) return ((const real*)((const char*)args.given.y + input.offset))[index];
+  const char* values = args.span.upload + input.offset;
+  return input.value_bytes == 4 ? ((const float*)values)[index] : ((const double*)values)[index];
 }
 
 template <class Stage>
-__device__ __forceinline__ void prepare_row(const Job& job, int first_feed, int filter, i64 index, typename Stage::Row& row) {
-  if constexpr (Stage::HAS_ROW) {
-    double feeds[Stage::FEEDS + 1];
+__device__ __forceinline__ void prepare_values(const Arguments& args, int first_input, int filter, i64 index,
+                                               typename Stage::StepValues& values) {
+  if constexpr (Stage::HAS_STEP_VALUES) {
+    double inputs[Stage::STEP_INPUTS + 1];
 #pragma unroll
-    for (int k = 0; k < Stage::FEEDS; ++k) feeds[k] = read_feed(job, job.span.feeds[first_feed + k], filter, index);
-    Stage::prepare(constants_of(job, filter), job.sizes.tables, feeds, row);
+    for (int k = 0; k < Stage::STEP_INPUTS; ++k)
+      inputs[k] = read_input(args, args.span.step_inputs[first_input + k], filter, index);
+    Stage::prepare(constants_of(args, filter), args.sizes.tables, inputs, values);
   }
 }
 
 // Takes the caller's uniform for `advance`. One outside [0, 1] fails the filter.
-__device__ __forceinline__ void take_uniform(const Job& job, int filter, Step& step) {
-  const double uniform = job.given.uniforms[filter];
+__device__ __forceinline__ void take_uniform(const Arguments& args, int filter, Step& step) {
+  const double uniform = args.given.uniforms[filter];
   step.uniform = __double2uint_rz(uniform * 0x1p32);  // saturates
-  if (!(uniform >= 0 && uniform <= 1)) job.clouds.nan_at[filter] = 0;
+  if (!(uniform >= 0 && uniform <= 1)) args.results.nan_at[filter] = 0;
 }
 
-// All `workers` threads that share the filter call it, and then meet at a barrier.
-__device__ __forceinline__ void prepare_filter(const Job& job, int filter, Constants& constants, int worker, int workers) {
-  constexpr int RENEW = Initial::FEEDS, TRANSITION = RENEW + Renew::FEEDS, OBSERVATION = TRANSITION + Transition::FEEDS;
-  const Rows rows(job, filter);
-  for (int k = threadIdx.x; k < model::NARROW; k += blockDim.x) constants.narrow[k] = (real)constants_of(job, filter)[k];
+// Fills `constants` and the filter's StepTable. All `workers` threads that share the filter call it, and a barrier
+// among them must follow.
+__device__ __forceinline__ void prepare_filter(const Arguments& args, int filter, RealConstants& constants, int worker,
+                                               int workers) {
+  constexpr int BEGIN_STEP = Initial::STEP_INPUTS, TRANSITION = BEGIN_STEP + BeginStep::STEP_INPUTS,
+                OBSERVATION = TRANSITION + Transition::STEP_INPUTS;
+  const StepTable table(args, filter);
+  for (int k = threadIdx.x; k < model::REAL_CONSTANTS; k += blockDim.x)
+    constants.values[k] = (real)constants_of(args, filter)[k];
   if (worker == 0) {
-    job.clouds.nan_at[filter] = NEVER;
-    if (!ADVANCE && job.clouds.initialise) prepare_row<Initial>(job, 0, filter, 0, rows.initial());
+    args.results.nan_at[filter] = NEVER;
+    if (!ADVANCE && args.state.initialise) prepare_values<Initial>(args, 0, filter, 0, table.initial());
   }
 #pragma unroll 1
-  for (int k = worker; k < job.span.steps; k += workers) {
-    Step step = {stream_of(job, RESAMPLING_DRAWS, 0, k, filter).next().x, (int)job.span.substeps[k], (int)job.span.substeps[k + 1]};
-    if (ADVANCE && job.given.uniforms) take_uniform(job, filter, step);
-    if (DROP_NAN && !ADVANCE) job.results.dropped[cell_of(job, filter, k)] = 0;
-    rows.step(k) = step;
-    prepare_row<Renew>(job, RENEW, filter, k, rows.renew(k));
-    prepare_row<Observation>(job, OBSERVATION, filter, k, rows.observation(k));
+  for (int k = worker; k < args.span.steps; k += workers) {
+    Step step = {stream_of(args, RESAMPLING_DRAWS, 0, k, filter).next().x, (int)args.span.substeps[k],
+                 (int)args.span.substeps[k + 1]};
+    if (ADVANCE && args.given.uniforms) take_uniform(args, filter, step);
+    if (DROP_NAN && !ADVANCE) args.results.dropped[cell_of(args, filter, k)] = 0;
+    table.step(k) = step;
+    prepare_values<BeginStep>(args, BEGIN_STEP, filter, k, table.begin_step(k));
+    prepare_values<Observation>(args, OBSERVATION, filter, k, table.observation(k));
   }
-  if constexpr (Transition::HAS_ROW) {
+  if constexpr (Transition::HAS_STEP_VALUES) {
 #pragma unroll 1
-    for (int k = worker, end = job.span.substeps[job.span.steps]; k < end; k += workers)
-      prepare_row<Transition>(job, TRANSITION, filter, k, rows.transition(job, k));
+    for (int k = worker, end = args.span.substeps[args.span.steps]; k < end; k += workers)
+      prepare_values<Transition>(args, TRANSITION, filter, k, table.transition(args, k));
   }
 }

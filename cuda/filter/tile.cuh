@@ -1,31 +1,38 @@
-// A tile: the particles that a block holds in its registers, ITEMS to a thread.
+// A tile is the particles that a block holds in its registers. Each thread has ITEMS of them, its items, and each
+// particle has a slot: its index within the tile.
 #pragma once
-#include "filter/arithmetic.cuh"
 #include "filter/arguments.cuh"
 #include "warp.cuh"
 
 enum class Scheme { SYSTEMATIC, STRATIFIED, MULTINOMIAL, RESIDUAL };
 
-// THREADS (a power of two; the resident kernel may be launched with fewer), ITEMS, BLOCKS (that should fit one
-// multiprocessor), SHARED_BYTES, SCHEME, MOMENTS, HISTORY, DROP_NAN, ADVANCE, NESTED, PARTS_EACH and STAGED.
+// cupf/engines/cuda/tuning.py writes this file. It defines:
+//   THREADS, ITEMS  the block's threads, a power of two, and their items; the resident kernel may get fewer threads
+//   BLOCKS          how many should fit one multiprocessor
+//   SHARED_BYTES    the shared memory that the launch asks for
+//   SCHEME          of resampling
+//   MOMENTS         0 for none, 1 for the mean, 2 with the variances, 3 with the covariance
+//   HISTORY         whether every step's particles are recorded
+//   DROP_NAN        whether a particle that meets a NaN is given weight zero, and not reported as an error
+//   ADVANCE         whether the kernel takes one step on the caller's arrays, and then resamples
+//   NESTED          whether a segment holds several tiles; see tiled/cdf.cuh, also for PARTS_EACH
+//   STAGED          whether states are written through shared memory
 #include "options.cuh"
 
 using model::STATES;
 constexpr int WARPS = THREADS / 32, TILE = THREADS * ITEMS;
 constexpr bool SINGLE = sizeof(real) == 4;
 
-__device__ __forceinline__ real infinity() { return __int_as_float(0x7f800000); }
-
-// Log-weights are to base 2, and are 0 after resampling. Places past the filter's end have weight zero.
+// Log-weights are to base 2, and are 0 after resampling. Slots past the filter's end have weight zero.
 struct Tile {
   real x[ITEMS][STATES];
   real log_weights[ITEMS];
 };
 
-// Where in the tile the caller's item is. Neighbouring lanes hold neighbouring particles.
-__device__ __forceinline__ int place(int item) { return (warp_index() * ITEMS + item) * 32 + lane_index(); }
+// The slot of one of the caller's items. Neighbouring lanes hold neighbouring particles.
+__device__ __forceinline__ int slot(int item) { return (warp_index() * ITEMS + item) * 32 + lane_index(); }
 
-// For an item that is known only at run time: indexing would move the array out of the registers.
+// These two take an item that is known only at run time. Plain indexing would move the array out of the registers.
 template <class T>
 __device__ __forceinline__ T get_item(const T (&values)[ITEMS], int item) {
   T value = values[0];
@@ -40,108 +47,109 @@ __device__ __forceinline__ void set_item(T (&values)[ITEMS], int item, T value) 
   for (int i = 0; i < ITEMS; ++i) values[i] = i == item ? value : values[i];
 }
 
-// COUNT values that move in as few instructions as they can.
-template <class T, int COUNT>
-struct alignas(COUNT * sizeof(T) < 16 ? COUNT * sizeof(T) : 16) Packed {
-  T values[COUNT];
-};
+// A state moves to and from memory as VECTORS vectors, each as wide as its size allows.
+constexpr int VECTOR_WIDTH = SINGLE && STATES % 4 == 0 ? 4 : STATES % 2 == 0 ? 2 : 1, VECTORS = STATES / VECTOR_WIDTH;
+typedef Packed<real, VECTOR_WIDTH> StateVector;
 
-constexpr int PIECE_VALUES = SINGLE && STATES % 4 == 0 ? 4 : STATES % 2 == 0 ? 2 : 1, PIECES = STATES / PIECE_VALUES;
-typedef Packed<real, PIECE_VALUES> Piece;
-
-__device__ __forceinline__ void load_state(real (&x)[STATES], const Piece* from, int stride = 1) {
+__device__ __forceinline__ void load_state(real (&x)[STATES], const StateVector* from, int stride = 1) {
 #pragma unroll
-  for (int p = 0; p < PIECES; ++p) {
-    const Piece piece = from[p * stride];
+  for (int p = 0; p < VECTORS; ++p) {
+    const StateVector vector = from[p * stride];
 #pragma unroll
-    for (int k = 0; k < PIECE_VALUES; ++k) x[p * PIECE_VALUES + k] = piece.values[k];
+    for (int k = 0; k < VECTOR_WIDTH; ++k) x[p * VECTOR_WIDTH + k] = vector.values[k];
   }
 }
 
-__device__ __forceinline__ void store_state(const real (&x)[STATES], Piece* to, int stride = 1) {
+__device__ __forceinline__ void store_state(const real (&x)[STATES], StateVector* to, int stride = 1) {
 #pragma unroll
-  for (int p = 0; p < PIECES; ++p) {
-    Piece piece;
+  for (int p = 0; p < VECTORS; ++p) {
+    StateVector vector;
 #pragma unroll
-    for (int k = 0; k < PIECE_VALUES; ++k) piece.values[k] = x[p * PIECE_VALUES + k];
-    to[p * stride] = piece;
+    for (int k = 0; k < VECTOR_WIDTH; ++k) vector.values[k] = x[p * VECTOR_WIDTH + k];
+    to[p * stride] = vector;
   }
 }
 
-// Which tile of which filter a block is working on.
-struct Spot {
+// Which tile of which filter a block is working on. An item past the filter's end is not held; `nearest` gives it
+// the last particle's index, so that it is safe to read with.
+struct TileIndex {
   int filter, first, particles;  // `first` is the index of the tile's first particle, among `particles`
 
-  __device__ __forceinline__ int index(int item) const { return first + place(0) + 32 * item; }
-  __device__ __forceinline__ bool holds(int item) const { return 32 * item < particles - index(0); }
-  __device__ __forceinline__ int nearest(int item) const { return min(index(item), particles - 1); }
-  __device__ __forceinline__ i64 row() const { return (i64)filter * particles; }
+  __device__ int index(int item) const { return first + slot(0) + 32 * item; }
+  __device__ bool holds(int item) const { return 32 * item < particles - index(0); }
+  __device__ int nearest(int item) const { return min(index(item), particles - 1); }
+  __device__ i64 row() const { return (i64)filter * particles; }
 };
 
-__device__ __forceinline__ void load_states(Tile& tile, const real* cloud, const int (&indices)[ITEMS]) {
+// Gathers the particles at `indices` into the tile.
+__device__ __forceinline__ void load_states(Tile& tile, const real* particles, const int (&indices)[ITEMS]) {
 #pragma unroll
-  for (int i = 0; i < ITEMS; ++i) load_state(tile.x[i], (const Piece*)cloud + (u64)(u32)indices[i] * PIECES);
+  for (int i = 0; i < ITEMS; ++i) load_state(tile.x[i], (const StateVector*)particles + (u64)(u32)indices[i] * VECTORS);
 }
 
-__device__ __forceinline__ void store_states(const Tile& tile, Spot spot, real* cloud) {
+__device__ __forceinline__ void store_states(const Tile& tile, TileIndex where, real* particles) {
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i)
-    if (spot.holds(i)) store_state(tile.x[i], (Piece*)cloud + (i64)spot.index(0) * PIECES + i * 32 * PIECES);
+    if (where.holds(i))
+      store_state(tile.x[i], (StateVector*)particles + (i64)where.index(0) * VECTORS + i * 32 * VECTORS);
 }
 
 // Shared memory for `store_staged`. An odd stride keeps the lanes in different banks.
 struct Staging {
-  Piece of[STAGED ? WARPS : 1][STAGED ? 32 * (PIECES | 1) : 1];
+  StateVector of[STAGED ? WARPS : 1][STAGED ? 32 * (VECTORS | 1) : 1];
 };
 
-// As `store_states`, but a warp writes whole lines even if a state is several pieces. All lanes call it.
-__device__ __forceinline__ void store_staged(const Tile& tile, Spot spot, real* cloud, Staging& staging) {
-  if (!STAGED) return store_states(tile, spot, cloud);
-  Piece* own = staging.of[warp_index()];
+// As `store_states`, but a warp writes whole lines even if a state is several vectors. All lanes call it.
+__device__ __forceinline__ void store_staged(const Tile& tile, TileIndex where, real* particles, Staging& staging) {
+  if (!STAGED) return store_states(tile, where, particles);
+  StateVector* own = staging.of[warp_index()];
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) {
-    const int first = spot.index(i) - lane_index(), pieces = min(spot.particles - first, 32) * PIECES;
-    Piece* to = (Piece*)cloud + (i64)first * PIECES + lane_index();
-    store_state(tile.x[i], own + lane_index() * (PIECES | 1));
+    const int first = where.index(i) - lane_index(), vectors = min(where.particles - first, 32) * VECTORS;
+    StateVector* to = (StateVector*)particles + (i64)first * VECTORS + lane_index();
+    store_state(tile.x[i], own + lane_index() * (VECTORS | 1));
     __syncwarp();
 #pragma unroll
-    for (int p = 0; p < PIECES; ++p) {
-      const int piece = 32 * p + lane_index();
-      if (piece < pieces) to[32 * p] = own[PIECES % 2 ? piece : piece + piece / PIECES];
+    for (int p = 0; p < VECTORS; ++p) {
+      const int vector = 32 * p + lane_index();
+      if (vector < vectors) to[32 * p] = own[VECTORS % 2 ? vector : vector + vector / VECTORS];
     }
     __syncwarp();
   }
 }
 
-__device__ __forceinline__ void load_log_weights(Tile& tile, Spot spot, const real* from) {
+__device__ __forceinline__ void load_log_weights(Tile& tile, TileIndex where, const real* from) {
 #pragma unroll
-  for (int i = 0; i < ITEMS; ++i) tile.log_weights[i] = spot.holds(i) ? (from + spot.index(0))[32 * i] : -infinity();
+  for (int i = 0; i < ITEMS; ++i)
+    tile.log_weights[i] = where.holds(i) ? (from + where.index(0))[32 * i] : -infinity<real>();
 }
 
 // to[index] = value(item), for each particle that the caller holds.
 template <class T, class Value>
-__device__ __forceinline__ void store_each(Spot spot, T* to, Value value) {
+__device__ __forceinline__ void store_each(TileIndex where, T* to, Value value) {
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i)
-    if (spot.holds(i)) (to + spot.index(0))[32 * i] = value(i);
+    if (where.holds(i)) (to + where.index(0))[32 * i] = value(i);
 }
 
-__device__ __forceinline__ void equalise(Tile& tile, Spot spot) {
+// Gives the tile's particles equal weights.
+__device__ __forceinline__ void equalise(Tile& tile, TileIndex where) {
 #pragma unroll
-  for (int i = 0; i < ITEMS; ++i) tile.log_weights[i] = spot.holds(i) ? real(0) : -infinity();
+  for (int i = 0; i < ITEMS; ++i) tile.log_weights[i] = where.holds(i) ? real(0) : -infinity<real>();
 }
 
 // The tile as it stands in the filters' arrays, or blank if there are none yet.
-__device__ __forceinline__ void load_tile(Tile& tile, Spot spot, const real* particles, const real* log_weights) {
+__device__ __forceinline__ void load_tile(Tile& tile, TileIndex where, const real* particles, const real* log_weights) {
   if (!particles) {
     tile = Tile{};
-    return equalise(tile, spot);
+    return equalise(tile, where);
   }
   int indices[ITEMS];
 #pragma unroll
-  for (int i = 0; i < ITEMS; ++i) indices[i] = spot.nearest(i);
-  load_states(tile, particles + spot.row() * STATES, indices);
-  load_log_weights(tile, spot, log_weights + spot.row());
+  for (int i = 0; i < ITEMS; ++i) indices[i] = where.nearest(i);
+  load_states(tile, particles + where.row() * STATES, indices);
+  load_log_weights(tile, where, log_weights + where.row());
 #pragma unroll
-  for (int i = 0; i < ITEMS; ++i) tile.log_weights[i] *= real(ADVANCE ? LOG2_E : 1);  // the caller's are natural
+  for (int i = 0; i < ITEMS; ++i)
+    tile.log_weights[i] *= real(ADVANCE ? LOG2_E : 1);  // the caller's logarithms are natural
 }

@@ -1,11 +1,9 @@
 // The operations of a model that <math.h> lacks or defines otherwise than NumPy, for T float or double.
-// `cupf/trace/operations.py` and `matrices.py` hold their twins. Plain C++: any thread may call anything here.
+// `cupf/ir/operations.py` lists them beside their twins. Plain C++: any thread may call anything here.
 #pragma once
+#include "math/types.cuh"
 
 namespace operations {
-
-__device__ __forceinline__ float infinity() { return __int_as_float(0x7f800000); }
-__device__ __forceinline__ float not_a_number() { return __int_as_float(0x7fc00000); }
 
 // These three give NaN for NaN.
 template <class T>

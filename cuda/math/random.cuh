@@ -1,7 +1,7 @@
 // Philox4x32-10 (Salmon, Moraes, Dror and Shaw 2011), and uniforms and normals made from its words.
 // Plain C++: any thread may call anything here, and g++ builds it for the tests.
 #pragma once
-#include "math/doubles.cuh"
+#include "math/fast_math.cuh"
 
 struct Words {
   u32 x, y, z, w;

@@ -1,5 +1,5 @@
-// The four draws from which the others are composed, for T float or double. `cupf/trace/samplers.py` holds their
-// twins. Each takes what it needs from the particle's own stream, always ends, and gives NaN outside its domain.
+// The four draws from which the others are composed, for T float or double. `cupf/ir/numpy_samplers.py` holds
+// their twins. Each takes what it needs from the particle's own stream, always ends, and gives NaN outside its domain.
 // Plain C++: any thread may call anything here, and g++ builds it for the tests.
 #pragma once
 #include "math/sampling_counts.cuh"
@@ -63,13 +63,13 @@ __device__ __noinline__ Drawn<T> draw_von_mises(Stream stream, T kappa) {
   Words words = {};
 #pragma unroll 1
   for (int attempt = 0; attempt < MAX_ATTEMPTS; ++attempt) {
-    const Dart<T> dart = throw_dart<T>(stream, words, attempt);
+    const Candidate<T> candidate = draw_candidate<T>(stream, words, attempt);
     T sine, cosine;
-    if constexpr (sizeof(T) == 4) sincospif(dart.across, &sine, &cosine);
-    else sincospi(dart.across, &sine, &cosine);
+    if constexpr (sizeof(T) == 4) sincospif(candidate.across, &sine, &cosine);
+    else sincospi(candidate.across, &sine, &cosine);
     const T narrowed = width * sine;
     const T c = least + quick_ratio(gain * sine * sine, cosine * cosine + narrowed * narrowed);
-    if (quick_log(dart.height) - quick_log(c) < 1 - c) {
+    if (quick_log(candidate.height) - quick_log(c) < 1 - c) {
       tangent = narrowed / cosine;
       break;
     }
@@ -83,7 +83,7 @@ __device__ __noinline__ Drawn<T> draw_von_mises(Stream stream, T kappa) {
 template <class T>
 __device__ __forceinline__ T sample_binomial(Stream& stream, T n, T p) {
   const T largest = sizeof(T) == 4 ? T(0x1p24) : T(0x1p53);
-  if (!(n >= 0 && n <= largest && n == floor(n) && p >= 0 && p <= 1)) return sampling::not_a_number<T>();
+  if (!(n >= 0 && n <= largest && n == floor(n) && p >= 0 && p <= 1)) return not_a_number<T>();
   const T rarer = fmin(p, 1 - p), mean = n * rarer;
   const T count = mean > 0 ? sampling::draw_count(stream, n, rarer, mean).taken_from(stream) : T(0);
   return p > T(0.5) ? n - count : count;
@@ -92,20 +92,20 @@ __device__ __forceinline__ T sample_binomial(Stream& stream, T n, T p) {
 // A Poisson count, rounded to T.
 template <class T>
 __device__ __forceinline__ T sample_poisson(Stream& stream, T mean) {
-  if (!sampling::finite_from_zero(mean)) return sampling::not_a_number<T>();
-  return mean > 0 ? sampling::draw_count(stream, sampling::infinity<T>(), T(0), mean).taken_from(stream) : T(0);
+  if (!sampling::finite_from_zero(mean)) return not_a_number<T>();
+  return mean > 0 ? sampling::draw_count(stream, infinity<T>(), T(0), mean).taken_from(stream) : T(0);
 }
 
 // The logarithm of a gamma draw of unit scale, always in double.
 template <class T>
 __device__ __forceinline__ double sample_log_gamma(Stream& stream, T shape) {
-  if (!sampling::finite_from_zero(shape)) return sampling::not_a_number<double>();
-  return shape > 0 ? sampling::draw_log_gamma(stream, shape).taken_from(stream) : -sampling::infinity<double>();
+  if (!sampling::finite_from_zero(shape)) return not_a_number<double>();
+  return shape > 0 ? sampling::draw_log_gamma(stream, shape).taken_from(stream) : -infinity<double>();
 }
 
 // An angle from -pi to pi, centred on 0.
 template <class T>
 __device__ __forceinline__ T sample_von_mises(Stream& stream, T kappa) {
-  if (!sampling::finite_from_zero(kappa)) return sampling::not_a_number<T>();
+  if (!sampling::finite_from_zero(kappa)) return not_a_number<T>();
   return sampling::draw_von_mises(stream, kappa).taken_from(stream);
 }

@@ -76,12 +76,12 @@ __device__ __forceinline__ T count_by_rejection(Stream& stream, T n, T p, T mean
   Words words = {};
 #pragma unroll 1
   for (int attempt = 0; attempt < MAX_ATTEMPTS; ++attempt) {
-    const Dart<T> dart = throw_dart<T>(stream, words, attempt);
-    const T edge = T(0.5) - fabs(dart.across), inverse_edge = quick_ratio(T(1), edge);
-    const T step = floor((2 * a * inverse_edge + b) * dart.across + (mean_from_mode + T(0.5)));
-    if (edge >= T(0.07) && dart.height <= squeeze) return mode + step;
+    const Candidate<T> candidate = draw_candidate<T>(stream, words, attempt);
+    const T edge = T(0.5) - fabs(candidate.across), inverse_edge = quick_ratio(T(1), edge);
+    const T step = floor((2 * a * inverse_edge + b) * candidate.across + (mean_from_mode + T(0.5)));
+    if (edge >= T(0.07) && candidate.height <= squeeze) return mode + step;
     if (!(edge > 0 && step >= -mode && step <= room)) continue;
-    const T log_height = quick_log(quick_ratio(dart.height * alpha, a * inverse_edge * inverse_edge + b));
+    const T log_height = quick_log(quick_ratio(candidate.height * alpha, a * inverse_edge * inverse_edge + b));
     if (log_height <= step * slope - log_gamma_bend(mode + 1, step) - log_gamma_bend(room + 1, -step))
       return mode + step;
   }

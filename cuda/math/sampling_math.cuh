@@ -4,7 +4,7 @@
 
 namespace sampling {
 
-// Every method accepts at least 65% of its proposals, so a sound generator never uses these up.
+// Every method accepts at least 65% of its proposals, so a working generator never uses these up.
 constexpr int MAX_ATTEMPTS = 128;
 
 // Samplers are called, not inlined, and take the stream by value: a reference would push it out of the caller's
@@ -19,12 +19,6 @@ struct Drawn {
     return value;
   }
 };
-
-template <class T>
-__device__ __forceinline__ T infinity() { return (T)__int_as_float(0x7f800000); }
-
-template <class T>
-__device__ __forceinline__ T not_a_number() { return (T)__int_as_float(0x7fc00000); }
 
 template <class T>
 __device__ __forceinline__ bool finite_from_zero(T x) { return x >= 0 && x < infinity<T>(); }
@@ -48,13 +42,13 @@ __device__ __forceinline__ T fine_uniform(u32 high, u32 low) {
 
 // A uniform point for a rejection method: `across` in [-1/2, 1/2] and `height` in (0, 1].
 template <class T>
-struct Dart {
+struct Candidate {
   T across, height;
 };
 
-// The dart of this attempt; attempts count up from 0. In float, one call of Philox, kept in `words`, serves two.
+// The candidate of this attempt; attempts count up from 0. In float, one call of Philox, kept in `words`, serves two.
 template <class T>
-__device__ __forceinline__ Dart<T> throw_dart(Stream& stream, Words& words, int attempt) {
+__device__ __forceinline__ Candidate<T> draw_candidate(Stream& stream, Words& words, int attempt) {
   if constexpr (sizeof(T) == 4) {
     words = attempt % 2 ? Words{words.z, words.w, 0, 0} : stream.next();
     return {(float)(int)words.x * 0x1p-32f, (float)words.y * 0x1p-32f + 0x1p-33f};

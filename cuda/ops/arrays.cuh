@@ -1,18 +1,10 @@
 // Wide loads, and arithmetic that keeps the float32 denormals which CuPy's -ftz=true would flush to zero.
 #pragma once
-
-typedef unsigned int u32;
-typedef long long i64;
-
-// COUNT neighbours that move in one instruction. Their address must be a multiple of their size, or of 16.
-template <class T, int COUNT>
-struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Pack {
-  T item[COUNT];
-};
+#include "math/types.cuh"
 
 template <int COUNT, class T>
-__device__ __forceinline__ Pack<T, COUNT> load_pack(const T* first) {
-  return *reinterpret_cast<const Pack<T, COUNT>*>(first);
+__device__ __forceinline__ Packed<T, COUNT> load_pack(const T* first) {
+  return *reinterpret_cast<const Packed<T, COUNT>*>(first);
 }
 
 // `value` as the type Real, which is at least as wide as its own.

@@ -1,7 +1,7 @@
 // The sum of outer(source[i], target[partner[i]]) over the accepted pairs, in one pass and one launch.
 //
 // Sums are in float64, in an order that depends on the number of pairs alone. Each block leaves its total in memory,
-// and the last to finish adds those up. The host waits only for a verdict on the indices, which comes before the end.
+// and the last to finish adds those up. The host waits only for the status of the indices, which comes before the end.
 #include "ops/arrays.cuh"
 #include "ops/cache_policy.cuh"
 #include "ops/pair_moments.cuh"
@@ -15,19 +15,19 @@ struct Layout {
 struct Workspace {
   u32 *arrived, *checked;  // counts of blocks, zero before and after a launch
   double* of_block;        // room for the Moments of every block
-  volatile i64* verdict;   // on the host
+  volatile i64* status;   // on the host
 };
 
-constexpr int SOUND = 1, OUT_OF_RANGE = 2;
+constexpr int IN_RANGE = 1, OUT_OF_RANGE = 2;
 
-// Gives the verdict once all blocks, which are fewer than 2^16, have been here. Every thread calls it. One barrier.
+// Gives the status once all blocks, which are fewer than 2^16, have been here. Every thread calls it. One barrier.
 __device__ __forceinline__ void report(bool out_of_range, Workspace workspace) {
   const u32 vote = __syncthreads_or(out_of_range) ? 0x10001 : 1;
   if (threadIdx.x > 0) return;
   const u32 votes = atomicAdd(workspace.checked, vote) + vote;
   if ((votes & 0xffff) < gridDim.x) return;
   *workspace.checked = 0;
-  *workspace.verdict = votes >> 16 ? OUT_OF_RANGE : SOUND;
+  *workspace.status = votes >> 16 ? OUT_OF_RANGE : IN_RANGE;
 }
 
 // The partners of the last rounds are checked ahead, so the host prepares its next launch while those rounds run.

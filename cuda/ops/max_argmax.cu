@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(THREADS)
   for (int at = slot; at < head; at += slots) best.meet_next(row[at], at);
 #pragma unroll 1
   for (int first = head + slot * WIDTH; first < tail; first += IN_FLIGHT * slots * WIDTH) {
-    Pack<T, WIDTH> packs[IN_FLIGHT];
+    Packed<T, WIDTH> packs[IN_FLIGHT];
 #pragma unroll
     for (int p = 0, at = first; p < IN_FLIGHT; ++p, at += slots * WIDTH)
       if (at < tail) packs[p] = load_pack<WIDTH>(row + at);
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(THREADS)
     for (int p = 0, at = first; p < IN_FLIGHT; ++p, at += slots * WIDTH)
       if (at < tail)
 #pragma unroll
-        for (int k = 0; k < WIDTH; ++k) best.meet_next(packs[p].item[k], at + k);
+        for (int k = 0; k < WIDTH; ++k) best.meet_next(packs[p].values[k], at + k);
   }
 #pragma unroll 1
   for (int at = tail + slot; at < length; at += slots) best.meet_next(row[at], at);
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(THREADS)
   for (int k = 0; k < WIDTH; ++k) best[k] = Best<T, LAST>::none();
 #pragma unroll 1
   for (int first = slot; first < length; first += IN_FLIGHT * slots) {
-    Pack<T, WIDTH> packs[IN_FLIGHT];
+    Packed<T, WIDTH> packs[IN_FLIGHT];
 #pragma unroll
     for (int p = 0, at = first; p < IN_FLIGHT; ++p, at += slots, column += apart)
       if (at < length) packs[p] = load_pack<WIDTH>(column);
@@ -164,23 +164,23 @@ __global__ void __launch_bounds__(THREADS)
     for (int p = 0, at = first; p < IN_FLIGHT; ++p, at += slots)
       if (at < length)
 #pragma unroll
-        for (int k = 0; k < WIDTH; ++k) best[k].meet_next(packs[p].item[k], at);
+        for (int k = 0; k < WIDTH; ++k) best[k].meet_next(packs[p].values[k], at);
   }
 
-  Pack<T, WIDTH> largest;
-  Pack<i64, WIDTH> found_at;
+  Packed<T, WIDTH> largest;
+  Packed<i64, WIDTH> found_at;
 #pragma unroll
   for (int k = 0; k < WIDTH; ++k) {
     const auto winner = best_of_slots(best[k], slot, slots, blockDim.x);
-    largest.item[k] = winner.value;
-    found_at.item[k] = layout.chunk_start() + winner.index;
+    largest.values[k] = winner.value;
+    found_at.values[k] = layout.chunk_start() + winner.index;
   }
   if (slot > 0 || output >= layout.outputs) return;
   if (indices && gridDim.y == 1) {
-    *reinterpret_cast<Pack<T, WIDTH>*>(values + output) = largest;
-    *reinterpret_cast<Pack<i64, WIDTH>*>(indices + output) = found_at;
+    *reinterpret_cast<Packed<T, WIDTH>*>(values + output) = largest;
+    *reinterpret_cast<Packed<i64, WIDTH>*>(indices + output) = found_at;
   } else {
 #pragma unroll
-    for (int k = 0; k < WIDTH; ++k) write(values, indices, output + k, largest.item[k], found_at.item[k]);
+    for (int k = 0; k < WIDTH; ++k) write(values, indices, output + k, largest.values[k], found_at.values[k]);
   }
 }

@@ -1,7 +1,8 @@
 // `cupf.resample`: ancestors from (rows, count) weights, count under 2^31.
-// Weights become whole ticks, whose cumulative sums are exact; each slot then searches them for its position.
+// Weights become fixed-point numbers, whose cumulative sums are exact; each slot then searches them for its position.
 // The first three kernels give a warp one segment of one row. Blocks hold whole warps.
-#include "ops/warp_ticks.cuh"
+#include "math/random.cuh"
+#include "warp.cuh"
 
 enum Scheme { SYSTEMATIC, STRATIFIED, MULTINOMIAL, RESIDUAL };
 
@@ -11,11 +12,11 @@ enum Amount { WEIGHT, WHOLE, FRACTION };
 struct Weights {
   const void* data;
   u64* largest;  // (rows,): the bits of a double, which order as it does
-  u64* totals;   // (rows,): of the ticks of WEIGHT; only the other amounts read it
+  u64* totals;   // (rows,): the fixed-point sum of WEIGHT; only the other amounts read it
   i64 rows, count;
   i64 segments, segment_length;  // of a row; the length is a multiple of 32
   i64 bytes;                     // of one weight: 4 or 8
-  i64 full_ticks;                // of a row's largest weight: a power of two, under 2^62 / count
+  i64 one;                       // a row's largest weight in fixed point: a power of two, under 2^62 / count
 
   __device__ double at(i64 row, i64 index) const {
     if (bytes == 8) return ((const double*)data)[row * count + index];
@@ -24,13 +25,13 @@ struct Weights {
     return (bits & 0x7fffffu) * (bits >> 31 ? -0x1p-149 : 0x1p-149);  // a conversion would flush it to zero
   }
 
-  __device__ u64 ticks(int amount, i64 row, i64 index) const {
-    const u64 weight = (u64)(at(row, index) / __longlong_as_double(largest[row]) * (double)full_ticks);
+  __device__ u64 fixed(int amount, i64 row, i64 index) const {
+    const u64 weight = (u64)(at(row, index) / __longlong_as_double(largest[row]) * (double)one);
     if (amount == WEIGHT) return weight;
     const double expected = (double)weight * ((double)count / (double)totals[row]);
     // Rounding may leave a whole number just under its value, which would cost the particle a certain child.
     const double whole = floor(expected * (1 + 0x1p-40));
-    return (u64)(amount == WHOLE ? whole : fmax(expected - whole, 0.0) * (double)full_ticks);
+    return (u64)(amount == WHOLE ? whole : fmax(expected - whole, 0.0) * (double)one);
   }
 };
 
@@ -71,8 +72,8 @@ extern "C" __global__ void sum_segments(Weights weights, int amount, u64* sums) 
   if (segment.row >= weights.rows) return;
   u64 sum = 0;
   for (i64 index = segment.first + segment.lane; index < segment.end; index += 32)
-    sum += weights.ticks(amount, segment.row, index);
-  sum = ticks_through_lane(sum);
+    sum += weights.fixed(amount, segment.row, index);
+  sum = warp_scan(sum);
   if (segment.lane == 31) {
     sums[segment.number] = sum;
     if (amount == WEIGHT) atomicAdd(weights.totals + segment.row, sum);
@@ -86,17 +87,17 @@ extern "C" __global__ void accumulate(Weights weights, int amount, const u64* su
   u64 before = 0;
   for (i64 number = segment.row * weights.segments + segment.lane; number < segment.number; number += 32)
     before += sums[number];
-  before = ticks_of_last_lane(ticks_through_lane(before));
+  before = of_last_lane(warp_scan(before));
   for (i64 first = segment.first; first < segment.end; first += 32) {
     const i64 index = first + segment.lane;
     const bool inside = index < segment.end;
-    const u64 through = before + ticks_through_lane(inside ? weights.ticks(amount, segment.row, index) : 0);
+    const u64 through = before + warp_scan(inside ? weights.fixed(amount, segment.row, index) : 0);
     if (inside) cumulative[segment.row * weights.count + index] = through;
-    before = ticks_of_last_lane(through);
+    before = of_last_lane(through);
   }
 }
 
-// The first index whose cumulative ticks exceed `position`; never past the last.
+// The first index whose cumulative sum exceeds `position`; never past the last.
 __device__ i64 first_above(const u64* cumulative, i64 count, u64 position) {
   u32 low = 0, high = (u32)count - 1;
   while (low < high) {

@@ -36,13 +36,13 @@ struct Weights {
     return weigh(values[k * stride], factors ? factors[k] : 1);
   }
 
-  __device__ __forceinline__ Pack<T, RUN> run_of_values(u32 first) const {
-    Pack<T, RUN> run;
+  __device__ __forceinline__ Packed<T, RUN> run_of_values(u32 first) const {
+    Packed<T, RUN> run;
     if constexpr (PACKED) {
       run = load_pack<RUN>(values + first);
     } else {
 #pragma unroll
-      for (int k = 0; k < RUN; ++k) run.item[k] = first + k < directions ? values[(first + k) * stride] : 0;
+      for (int k = 0; k < RUN; ++k) run.values[k] = first + k < directions ? values[(first + k) * stride] : 0;
     }
     return run;
   }
@@ -54,19 +54,19 @@ struct Weights {
     T zero_if_finite = 0;
 #pragma unroll 1
     for (u32 first = lane_index() * RUN; first < directions; first += IN_FLIGHT * 32 * RUN) {
-      Pack<T, RUN> runs[IN_FLIGHT];
-      Pack<C, RUN> scales[IN_FLIGHT];
+      Packed<T, RUN> runs[IN_FLIGHT];
+      Packed<C, RUN> scales[IN_FLIGHT];
 #pragma unroll
       for (u32 p = 0, at = first; p < IN_FLIGHT; ++p, at += 32 * RUN) {
-        runs[p] = at < directions ? run_of_values(at) : Pack<T, RUN>{};
-        scales[p] = factors && at < directions ? load_pack<RUN>(factors + at) : Pack<C, RUN>{{1, 1, 1, 1}};
+        runs[p] = at < directions ? run_of_values(at) : Packed<T, RUN>{};
+        scales[p] = factors && at < directions ? load_pack<RUN>(factors + at) : Packed<C, RUN>{{1, 1, 1, 1}};
       }
 #pragma unroll
       for (int p = 0; p < IN_FLIGHT; ++p)
 #pragma unroll
         for (int k = 0; k < RUN; ++k) {
-          sum += weigh(runs[p].item[k], scales[p].item[k]);
-          zero_if_finite = fma(runs[p].item[k], (T)0, zero_if_finite);
+          sum += weigh(runs[p].values[k], scales[p].values[k]);
+          zero_if_finite = fma(runs[p].values[k], (T)0, zero_if_finite);
         }
     }
     return sum + zero_if_finite;

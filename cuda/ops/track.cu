@@ -47,10 +47,10 @@ struct Blend {
   }
 };
 
-using Unit = Pack<float, 4>;  // the last is padding
+using Unit = Packed<float, 4>;  // the last is padding
 
 __device__ __forceinline__ float cosine(Unit a, Unit b) {
-  return fma(a.item[0], b.item[0], fma(a.item[1], b.item[1], a.item[2] * b.item[2]));
+  return fma(a.values[0], b.values[0], fma(a.values[1], b.values[1], a.values[2] * b.values[2]));
 }
 
 // So many blended values a warp keeps in shared memory; those of further directions are blended again.
@@ -71,7 +71,7 @@ __device__ __forceinline__ T largest_value(const Blend<T, CORNERS>& blend, u32 d
     if (k < KEPT<T>) kept[k] = value;
   }
   __syncwarp();
-  return __all_sync(ALL_LANES, finite) ? warp_max(largest) : (T)__int_as_float(0x7fc00000);
+  return __all_sync(ALL_LANES, finite) ? warp_max(largest) : not_a_number<T>();
 }
 
 // A direction, NO_WEIGHT or NOT_FINITE. Every lane calls it and gets the result.
@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(THREADS)
     const float forwards = cosine(unit, heading) < 0 ? -1 : 1;
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) {
-      heading.item[axis] = forwards * unit.item[axis];
+      heading.values[axis] = forwards * unit.values[axis];
       position[axis] += forwards * rules.step_size * axes[3 * (i64)drawn + axis];
     }
     voxel = voxel_number(field, position);

@@ -52,7 +52,7 @@ struct LaneWeights {
   Real own, running, total;
 
   __device__ __forceinline__ explicit LaneWeights(Real weight)
-      : own(weight), running(warp_scan(weight)), total(__shfl_sync(ALL_LANES, running, 31)) {}
+      : own(weight), running(warp_scan(weight)), total(of_last_lane(running)) {}
 
   // A lane of positive weight, whatever the word; NO_WEIGHT if there is none.
   __device__ __forceinline__ int pick(u32 word) const {

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cupf.device.cuda import on_gpu
-from cupf.ops import arguments
+from cupf.device.arrays import on_gpu
 
 _KEPT = (np.dtype(np.float64), np.dtype(np.float32))
 _NUMBERS = frozenset({float, int, np.float64})
@@ -22,12 +21,6 @@ def is_pandas(value: Any, *kinds: str) -> bool:
     """Whether `value` is of one of those pandas classes. Never imports pandas: whoever holds one has done so."""
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, tuple([getattr(pandas, kind) for kind in kinds]))
-
-
-def whole_number(value: Any, name: str, least: int, most: int) -> int:
-    """`value` as an int. 1e6 will do."""
-    whole = isinstance(value, float | np.floating) and value.is_integer()
-    return arguments.whole_number(int(value) if whole else value, name, least, most)
 
 
 def finite_number(value: Any, name: str) -> float:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupf.data.channels import channels_of
 from cupf.data.coerce import flat_rows, is_pandas
 from cupf.data.wrappers import PerFilter, by_filter
 from cupf.layout import Layout, Shape
@@ -72,7 +71,7 @@ def read_observations(y: Any, n_filters: int | None, single: bool = False, defer
 
 def _read(y: Any, n_filters: int | None, single: bool) -> Observations:
     plain = type(y) in _NUMBERS or (type(y) is np.ndarray and y.dtype.names is None)
-    channels = None if plain else channels_of(y, single)
+    channels = None if plain else _channels_of(y, single)
     if channels is None:
         part, shape = _read_part(y, "y", n_filters, single)
         blank = not part.shape[1] or (not plain and _is_blank(y, single))
@@ -147,3 +146,49 @@ def _index(columns: list[Any]) -> Any:
     if not all(index.equals(indexes[0]) for index in indexes[1:]):
         raise ValueError("The columns of y have different pandas indexes. Line them up with pandas.DataFrame(y).")
     return indexes[0] if indexes else None
+
+
+def _channels_of(y: Any, single: bool) -> Mapping | None:
+    """The columns by name, or None if they have none. Named channels are then never matched by position."""
+    if isinstance(y, (dict, Mapping)):  # the first is quicker to test
+        return y
+    if isinstance(y, PerFilter):
+        channels = _of_filters(y.values, single)
+        return None if channels is None else {name: PerFilter(values) for name, values in channels.items()}
+    if isinstance(y, (list, tuple)):
+        if hasattr(y, "_asdict"):  # a named tuple, as from DataFrame.itertuples
+            return y._asdict()
+        return None if single else _of_items(y, True, "Row")
+    if is_pandas(y, "Series" if single else "DataFrame"):
+        channels = dict(y.items())
+        return channels if len(channels) == y.shape[-1] else None  # names that repeat name nothing
+    fields = getattr(getattr(y, "dtype", None), "names", None)
+    return {name: y[name] for name in fields} if fields else None
+
+
+def _of_filters(values: Any, single: bool) -> Mapping | None:
+    if isinstance(values, (list, tuple)):
+        return _of_items(values, single, "Filter")
+    if is_pandas(values, "DataFrame"):  # its columns are the filters
+        return _channels_of(values.T, False) if single else None
+    return _channels_of(values, False)
+
+
+def _of_items(items: list | tuple, single: bool, kind: str) -> Mapping | None:
+    """Of rows or filters that each name their own values. None stands for one that is all missing."""
+    names = _channels_of(next((item for item in items if item is not None), None), single)
+    if names is None:
+        return None
+    columns: dict[Any, list] = {name: [] for name in names}
+    for number, item in enumerate(items):
+        named = dict.fromkeys(names) if item is None else _channels_of(item, single)
+        if named is None or named.keys() != columns.keys():
+            if len(columns) == 1:
+                return None  # such as a table for each asset, named after it: one column has no order to mistake
+            raise ValueError(
+                f"{kind} {number} of y does not have the first's names, {list(names)}. Give each the same names, with "
+                "NaN where a value is missing, or pass plain arrays."
+            )
+        for name, column in columns.items():
+            column.append(named[name])
+    return columns

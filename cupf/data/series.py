@@ -1,18 +1,19 @@
-"""A checked series of observations, times and inputs, and the spans that an engine is fed from it."""
+"""A checked series of observations, times and inputs, and the spans that an engine runs."""
 
+import math
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from cupf.data.coerce import as_floats, whole_number
 from cupf.data.inputs import Input, read_inputs, require_same_order
 from cupf.data.observations import Observations, read_observations, without_times
-from cupf.data.timeline import MAX_STEPS, NO_GAPS, GapRange, Timeline, count_substeps, read_timeline
+from cupf.data.timeline import NO_GAPS, GapRange, Timeline, count_substeps, read_timeline
 from cupf.data.wrappers import interpolate
 from cupf.engines.base import Span
-from cupf.ir.program import Feed, Program
+from cupf.ir.graph import StepInput
+from cupf.ir.program import Program
 from cupf.layout import Layout, Shape
 
 
@@ -24,6 +25,7 @@ class Series:
     timeline: Timeline
     inputs: dict[Any, Input]
     first_step: int  # since the filter's start
+    kept_spans: dict[tuple[int, int], Span] | None = None  # for a fit, which runs one Program over it many times
 
     def __len__(self) -> int:
         return len(self.timeline.edges) - 1
@@ -54,6 +56,14 @@ class Series:
         inputs = {name: each._replace(values=chosen(each.values)) for name, each in self.inputs.items()}
         return replace(self, y=y, inputs=inputs)
 
+    def go_on_from(self, program: Program) -> None:
+        """Fills in what a later series need not repeat: the shape of a missing row, and the inputs of `initial`."""
+        if self.y is not None and self.y.blank and program.signature.observed is not None:
+            self.y = self.y.laid_out(program.signature.observed)._replace(blank=False)
+        for name, shape in program.initial_inputs.items():
+            if name not in self.inputs:
+                self.inputs[name] = Input(np.empty((1, 0, math.prod(shape))), shape)
+
     def warn_of_unused_dates(self, program: Program) -> None:
         if self.y is not None and self.y.uneven and (program.reads_dt or program.max_dt is not None):
             warnings.warn(
@@ -73,16 +83,24 @@ class Series:
         return max(count_substeps(longest, program.max_dt), 1)
 
     def span(self, program: Program, start: int, stop: int) -> Span:
+        if self.kept_spans and (start, stop) in self.kept_spans:
+            return self.kept_spans[start, stop]
         substeps = self.timeline.substeps(start, stop, program.max_dt)
-        feeds = {}
+        step_inputs = {}
         for name, stage in program.stages.items():
             if name != "initial" or self.first_step + start == 0:
-                feeds[name] = self._feeds(name, stage.feeds, start, stop, substeps) if stage.feeds else []
+                read = stage.step_inputs
+                step_inputs[name] = self._step_inputs(name, read, start, stop, substeps) if read else []
         check = self.y.require_finite if start == 0 and self.y is not None and self.y.unchecked else None
-        return Span(self.first_step + start, substeps, feeds, False, check)
+        span = Span(self.first_step + start, substeps, step_inputs, False, check)
+        if self.kept_spans is not None:
+            self.kept_spans[start, stop] = span
+        return span
 
-    def _feeds(self, stage: str, feeds: tuple[Feed, ...], start: int, stop: int, substeps: np.ndarray) -> list[Any]:
-        """An array for each feed, with a row for each step, or in a transition for each substep."""
+    def _step_inputs(
+        self, stage: str, read: tuple[StepInput, ...], start: int, stop: int, substeps: np.ndarray
+    ) -> list[Any]:
+        """An array for each that is read, with a row for each step, or in a transition for each substep."""
         steps: Any = slice(start, start + 1 if stage == "initial" else stop)
         counts = None
         if stage == "transition" and not (self.timeline.same_gap and substeps[-1] == stop - start):
@@ -90,11 +108,11 @@ class Series:
         rows = steps if counts is None else np.arange(start, stop).repeat(counts)
         arrays: list[Any] = []
         t = None
-        for kind, name, position in feeds:
-            knots = self.inputs[name].knots if kind == "input" else None
+        for kind, name, position in read:
+            knots = self.inputs[name].knots if kind == "covariate" else None
             if kind == "y":
                 arrays.append(None if self.y is None else self.y.column(position, rows))
-            elif kind == "input" and knots is None:
+            elif kind == "covariate" and knots is None:
                 arrays.append(self.inputs[name].values[:, rows, position])
             elif kind == "first":  # only stages with a row for each step read it
                 arrays.append(np.zeros((1, steps.stop - start)))
@@ -137,12 +155,3 @@ def read_series(
         if rows:
             require_same_order(inputs, observations.index)
     return Series(observations, timeline, rows, first_step)
-
-
-def count_future_steps(n_steps: Any, times: Any) -> int:
-    """The length of a series that is still to be drawn."""
-    if n_steps is not None:
-        return whole_number(n_steps, "n_steps", 0, MAX_STEPS)
-    if times is None:
-        raise TypeError("Neither n_steps nor times is given. Pass one, to say how far to go.")
-    return as_floats(times, "times").size

@@ -1,5 +1,6 @@
-"""Finds a GPU, says what is missing when there is none, and tells whose an array is."""
+"""Finds a GPU, and says what is missing when there is none."""
 
+import contextlib
 import functools
 import re
 import sys
@@ -15,7 +16,7 @@ _DRIVER = "It needs an NVIDIA card, and a driver from version 525 for CuPy's CUD
 
 
 @dataclass(frozen=True)
-class Card:
+class DeviceInfo:
     """What a GPU offers to a kernel."""
 
     name: str
@@ -23,6 +24,29 @@ class Card:
     shared_bytes: int  # the most that one block can ask for
     cache_bytes: int  # L2
     capability: tuple[int, int] = _OLDEST
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where a filter keeps its arrays: the host, or one GPU."""
+
+    name: str  # as results give it: "cpu", "cuda" or "cuda:1"
+    index: int | None = None  # of the GPU
+
+    @property
+    def array_module(self) -> ModuleType:
+        return np if self.index is None else sys.modules["cupy"]
+
+    def current(self) -> contextlib.AbstractContextManager:
+        """A context in which new arrays and launches go to this device."""
+        return contextlib.nullcontext() if self.index is None else self.array_module.cuda.Device(self.index)
+
+    def put(self, array: np.ndarray) -> Any:
+        with self.current():
+            return self.array_module.asarray(np.ascontiguousarray(array))
+
+
+CPU = Device("cpu")
 
 
 @functools.cache
@@ -51,7 +75,7 @@ def missing() -> str | None:
 
 def too_old(index: int) -> str | None:
     """Why that GPU cannot run the kernels; None if it can."""
-    found = card(index)
+    found = device_info(index)
     if found.capability >= _OLDEST:
         return None
     has, needs = (f"{major}.{minor}" for major, minor in (found.capability, _OLDEST))
@@ -66,16 +90,17 @@ def _lacks_headers() -> bool:
     return find_nvidia_header_directory("cudart") is None
 
 
-def choose(device: str) -> int | None:
-    """The index of the GPU that `device` names, or None for the CPU."""
+def choose(device: str) -> Device:
+    """The device that a user's `device=` asks for."""
     if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
         raise ValueError(f"device is {device!r}. Pass 'auto', 'cpu', 'cuda', or 'cuda:1' for a GPU by its number.")
     if device == "cpu":
-        return None
-    fault = missing() or too_old(_index(device))
-    if fault and device != "auto":
+        return CPU
+    if not (fault := missing() or too_old(index := _index(device))):
+        return Device(f"cuda:{index}" if index or ":" in device else "cuda", index)
+    if device != "auto":
         raise RuntimeError(f"device={device!r} needs a GPU, but {fault} Or pass device='cpu'.")
-    return None if fault else _index(device)
+    return CPU
 
 
 def _index(device: str) -> int:
@@ -90,34 +115,9 @@ def _index(device: str) -> int:
 
 
 @functools.cache
-def card(index: int) -> Card:
+def device_info(index: int) -> DeviceInfo:
     import cupy
 
     found = cupy.cuda.runtime.getDeviceProperties(index)
     sizes = found["multiProcessorCount"], found["sharedMemPerBlockOptin"], found["l2CacheSize"]
-    return Card(found["name"].decode(), *sizes, (found["major"], found["minor"]))
-
-
-def free_bytes() -> int:
-    """Memory that an allocation on the current GPU can get, CuPy's idle blocks and its limit counted."""
-    import cupy
-
-    pool = cupy.get_default_memory_pool()
-    free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
-    return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
-
-
-def on_gpu(array: Any) -> bool:
-    """Whether this is a CuPy array. Never imports CuPy: whoever holds one has done so."""
-    cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(array, cupy.ndarray)
-
-
-def array_module(array: Any) -> ModuleType:
-    """`cupy` for a CuPy array, else `numpy`."""
-    return sys.modules["cupy"] if on_gpu(array) else np
-
-
-def to_host(array: Any) -> Any:
-    """A CuPy array as a NumPy array; anything else as it is."""
-    return array.get() if on_gpu(array) else array
+    return DeviceInfo(found["name"].decode(), *sizes, (found["major"], found["minor"]))

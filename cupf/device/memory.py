@@ -1,21 +1,41 @@
-"""Refuses what would not fit in the host's memory, before any of it is taken."""
+"""Refuses what would not fit in the memory of the host or a GPU, before any of it is taken."""
 
 import os
 import re
 from pathlib import Path
 
-_ALWAYS_FITS = 1 << 26  # below this, asking the system would cost more than the job
+from cupf.device.cuda import CPU, Device
+
+# Below these, asking what is free would take longer than the job.
+_FITS_HOST, _FITS_GPU = 1 << 26, 1 << 28
 _CONTAINER = Path("/sys/fs/cgroup")
 
 
-def require_host_memory(n_bytes: int, what: str, remedy: str) -> None:
-    if n_bytes > _ALWAYS_FITS and n_bytes > (free := free_host_bytes()):
-        raise MemoryError(
-            f"{what} would take at least {_in_units(n_bytes)} of memory, and {_in_units(free)} is free. {remedy}"
-        )
+def require_memory(n_bytes: int, what: str, remedy: str, device: Device = CPU) -> None:
+    if n_bytes > (_FITS_HOST if device.index is None else _FITS_GPU) and n_bytes > free_bytes(device):
+        raise out_of_memory(n_bytes, what, remedy, device)
 
 
-def free_host_bytes() -> float:
+def out_of_memory(n_bytes: int, what: str, remedy: str, device: Device) -> MemoryError:
+    memory, free = "memory" if device.index is None else "the GPU's memory", _in_units(free_bytes(device))
+    return MemoryError(f"{what} would take at least {_in_units(n_bytes)} of {memory}, and {free} is free. {remedy}")
+
+
+def free_bytes(device: Device) -> float:
+    with device.current():
+        return _free_host_bytes() if device.index is None else free_gpu_bytes()
+
+
+def free_gpu_bytes() -> int:
+    """Memory that an allocation on the current GPU can get, CuPy's idle blocks and its limit counted."""
+    import cupy
+
+    pool = cupy.get_default_memory_pool()
+    free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+    return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
+
+
+def _free_host_bytes() -> float:
     """What Linux and the container's limit can give; elsewhere all the machine's memory, or infinity if unknown."""
     try:
         free = 1024 * _field(Path("/proc/meminfo"), "MemAvailable:")

@@ -1,4 +1,4 @@
-"""Reads the files of `cuda/` and compiles them."""
+"""Reads the files of `cuda/`, and compiles them."""
 
 import functools
 import re
@@ -8,6 +8,26 @@ from typing import Any
 import numpy as np
 
 OPTIONS = ("--std=c++17",)
+
+_C_TYPES = {
+    np.dtype(name): spelling
+    for name, spelling in {
+        "bool": "unsigned char",
+        "int8": "signed char",
+        "int16": "short",
+        "int32": "int",
+        "int64": "long long",
+        "uint8": "unsigned char",
+        "uint16": "unsigned short",
+        "uint32": "unsigned int",
+        "uint64": "unsigned long long",
+        "float16": "Half",
+        "float32": "float",
+        "float64": "double",
+        "complex64": "thrust::complex<float>",
+        "complex128": "thrust::complex<double>",
+    }.items()
+}
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _FOLDER = _PACKAGE / "_cuda" if (_PACKAGE / "_cuda").is_dir() else _PACKAGE.parent / "cuda"
@@ -49,9 +69,7 @@ def kernel(file: str, name: str, device: int) -> Any:
     return compile_kernel(source(file), name, device)
 
 
-def by_value(element: np.ndarray) -> Any:
-    """An array of one structured element as a kernel's argument. Each launch reads it anew."""
-    import cupy
-
-    # CuPy would otherwise wrap it at every launch, which takes as long as the launch.
-    return getattr(cupy.cuda.function, "CNumpyArray", np.asarray)(element)
+def template(name: str, *parameters: np.dtype | bool | int) -> str:
+    """The name of one instance of a kernel template."""
+    spelt = (_C_TYPES[value] if isinstance(value, np.dtype) else str(value).lower() for value in parameters)
+    return f"{name}<{', '.join(spelt)}>"

@@ -6,17 +6,18 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from cupf.ir.graph import REAL, WIDE
+from cupf.ir.graph import DOUBLE, REAL
 from cupf.symbolic.symbols import Symbol, convert, lift, literal, operate
 from cupf.symbolic.ufuncs import where
 
 
-def widen(value: Any) -> Symbol:
-    """What is computed from this is float64, up to `narrow`."""
-    return convert(value, WIDE)
+def to_double(value: Any) -> Symbol:
+    """What is computed from this is float64, up to `to_real`."""
+    return convert(value, DOUBLE)
 
 
-def narrow(value: Any) -> Symbol:
+def to_real(value: Any) -> Symbol:
+    """In the filter's dtype."""
     return convert(value, REAL)
 
 
@@ -38,7 +39,7 @@ def every(conditions: Iterable[Any]) -> Symbol:
 
 def checked(value: Any, *conditions: Any) -> Symbol:
     """NaN unless the conditions hold."""
-    value = narrow(value)
+    value = to_real(value)
     for level in sorted({lift(condition).node.level for condition in conditions}):
         holds = every(condition for condition in conditions if lift(condition).node.level == level)
         value = where(holds, value, literal(math.nan))

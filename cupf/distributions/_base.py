@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from cupf.distributions._algebra import checked, narrow, total, widen
+from cupf.distributions._algebra import checked, to_double, to_real, total
 from cupf.errors import ModelError
 from cupf.ir.graph import Tables
 from cupf.layout import Shape
@@ -16,7 +16,11 @@ from cupf.symbolic.ufuncs import where
 
 
 class Distribution:
-    """Of a number or a vector. Values go in and out as flat lists of Symbols."""
+    """Of a number or a vector.
+
+    The tracer calls `_shape`, `_draw`, `_log_terms` and `_scales`, which a family defines and a user never sees.
+    Values go in and out of them as flat lists of Symbols.
+    """
 
     def log_density(self, value: Any) -> Any:
         """The logarithm of the density at `value`, added up over its components.
@@ -35,23 +39,25 @@ class Distribution:
         return total(self._log_terms(list(values.flat)))
 
     def _shape(self) -> Shape:
+        """That of one value."""
         raise NotImplementedError
 
     def _draw(self) -> list[Symbol]:
+        """One value, made of the draws in `_draws`."""
         raise NotImplementedError
 
     def _log_terms(self, values: list[Symbol]) -> list[Symbol]:
         """Terms that add up to the log-density. They stay apart so that those which particles share are hoisted."""
         raise NotImplementedError
 
-    def _spreads(self) -> list[Symbol]:
+    def _scales(self) -> list[Symbol]:
         """If any of these is 0, there is no density."""
         return []
 
 
 def is_present(value: Symbol) -> Symbol:
     """Only the observation itself can be missing: any other NaN is a fault, and must show."""
-    observed = value.node.op == "feed" and value.node.detail.kind == "y"
+    observed = value.node.op == "step_input" and value.node.detail.kind == "y"
     return ~operate("isnan", value) if observed else lift(True)
 
 
@@ -66,7 +72,7 @@ class Independent(Distribution):
     _terms: ClassVar[Callable[..., list[Symbol]]]  # takes the value first; need only hold inside the support
     _domain: ClassVar[Callable[..., list[Symbol]]] = staticmethod(lambda *arguments: [])
     _outside: ClassVar[Callable[..., Any]] = staticmethod(lambda value, *arguments: False)
-    _widened: ClassVar[bool] = False  # whether the terms are large and cancel, and so need float64
+    _needs_double: ClassVar[bool] = False  # whether the terms are large and cancel, and so need float64
 
     def _arguments(self) -> list[np.ndarray]:
         arrays = {name: symbols_of(getattr(self, name)) for name in self.__dataclass_fields__}
@@ -77,7 +83,7 @@ class Independent(Distribution):
             raise ModelError(f"The shapes of {type(self).__name__}'s arguments do not broadcast: {shapes}.") from None
 
     def _components(self) -> list[tuple[Any, ...]]:
-        return list(zip(*(map(narrow, array.flat) for array in self._arguments()), strict=True))
+        return list(zip(*(map(to_real, array.flat) for array in self._arguments()), strict=True))
 
     def _shape(self) -> Shape:
         return self._arguments()[0].shape
@@ -88,15 +94,15 @@ class Independent(Distribution):
     def _log_terms(self, values: list[Symbol]) -> list[Symbol]:
         result = []
         for value, arguments in zip(values, self._components(), strict=True):
-            terms = self._component_terms(narrow(value), arguments)
+            terms = self._component_terms(to_real(value), arguments)
             for hoisted in (True, False):
                 result.append(where(is_present(value), total(term for term in terms if term.hoisted == hoisted), 0))
         return result
 
     def _component_terms(self, value: Symbol, arguments: tuple[Any, ...]) -> list[Symbol]:
         family = type(self)
-        if self._widened:
-            terms = [narrow(total(family._terms(widen(value), *map(widen, arguments))))]
+        if self._needs_double:
+            terms = [to_real(total(family._terms(to_double(value), *map(to_double, arguments))))]
         else:
             terms = family._terms(value, *arguments)
         outside = lift(family._outside(value, *arguments))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cupf.distributions import _draws as draws
-from cupf.distributions._algebra import is_positive, log, minus_log_terms, narrow, product, ratio, times, widen
+from cupf.distributions._algebra import is_positive, log, minus_log_terms, product, ratio, times, to_double, to_real
 from cupf.distributions._base import Independent
 from cupf.symbolic.symbols import Symbol, literal, operate
 
@@ -13,7 +13,7 @@ from cupf.symbolic.symbols import Symbol, literal, operate
 class _Scaled(Independent):
     """The last argument is a scale. At 0 it can be drawn from, but has no density."""
 
-    def _spreads(self) -> list[Symbol]:
+    def _scales(self) -> list[Symbol]:
         return [arguments[-1] for arguments in self._components()]
 
 
@@ -47,10 +47,10 @@ class StudentT(_Scaled):
     @staticmethod
     def _terms(x: Symbol, df: Symbol, loc: Symbol, scale: Symbol) -> list[Symbol]:
         df = draws.capped(df)
-        wide = widen(df)
-        constant = operate("log_rising", wide / 2, literal(0.5)) - log(literal(math.pi) * wide) / 2
+        double = to_double(df)
+        constant = operate("log_rising", double / 2, literal(0.5)) - log(literal(math.pi) * double) / 2
         distance = ratio(x - loc, scale, 1 / operate("sqrt", df))
-        return [narrow(constant), *minus_log_terms(scale), (df + 1) / -2 * operate("log1p", distance * distance)]
+        return [to_real(constant), *minus_log_terms(scale), (df + 1) / -2 * operate("log1p", distance * distance)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +98,7 @@ class Uniform(Independent):
     def _terms(x: Symbol, low: Symbol, high: Symbol) -> list[Symbol]:
         return [-log(high - low), 0 * operate("sign", x)]  # a NaN value must show
 
-    def _spreads(self) -> list[Symbol]:
+    def _scales(self) -> list[Symbol]:
         return [high - low for low, high in self._components()]
 
 
@@ -127,7 +127,7 @@ class Gamma(_Scaled):
     _sample = staticmethod(draws.gamma)
     _domain = staticmethod(lambda shape, scale: [is_positive(shape), scale > 0])
     _outside = staticmethod(lambda x, shape, scale: (x < 0) | (x == literal(math.inf)))
-    _widened = True
+    _needs_double = True
 
     @staticmethod
     def _terms(x: Symbol, shape: Symbol, scale: Symbol) -> list[Symbol]:
@@ -144,7 +144,7 @@ class Beta(Independent):
     _sample = staticmethod(draws.beta)
     _domain = staticmethod(lambda a, b: [is_positive(a), is_positive(b)])
     _outside = staticmethod(lambda x, a, b: (x < 0) | (x > 1))
-    _widened = True
+    _needs_double = True
 
     @staticmethod
     def _terms(x: Symbol, a: Symbol, b: Symbol) -> list[Symbol]:

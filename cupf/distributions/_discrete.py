@@ -49,7 +49,7 @@ class Binomial(Independent):
     _sample = staticmethod(draws.binomial)
     _domain = staticmethod(lambda n, p: [_is_mean(n), is_whole(n), p >= 0, p <= 1])
     _outside = staticmethod(lambda k, n, p: _is_no_count(k) | (k > n))
-    _widened = True
+    _needs_double = True
 
     @staticmethod
     def _terms(k: Symbol, n: Symbol, p: Symbol) -> list[Symbol]:
@@ -66,7 +66,7 @@ class Poisson(Independent):
     _sample = staticmethod(draws.poisson)
     _domain = staticmethod(lambda mean: [_is_mean(mean)])
     _outside = staticmethod(_is_no_count)
-    _widened = True
+    _needs_double = True
 
     @staticmethod
     def _terms(k: Symbol, mean: Symbol) -> list[Symbol]:
@@ -83,7 +83,7 @@ class NegativeBinomial(Independent):
     _sample = staticmethod(draws.negative_binomial)
     _domain = staticmethod(lambda mean, size: [_is_mean(mean), size > 0])
     _outside = staticmethod(_is_no_count)
-    _widened = True
+    _needs_double = True
 
     @staticmethod
     def _terms(k: Symbol, mean: Symbol, size: Symbol) -> list[Symbol]:

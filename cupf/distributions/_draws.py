@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from cupf.distributions._algebra import checked, every, from_zero, is_whole, narrow, total, widen
+from cupf.distributions._algebra import checked, every, from_zero, is_whole, to_double, to_real, total
 from cupf.errors import ModelError
-from cupf.ir import numpy_operations as matrices
+from cupf.ir import numpy_operations
 from cupf.symbolic import linalg
 from cupf.symbolic.context import active
 from cupf.symbolic.symbols import Symbol, lift, literal, operate, symbols_of
@@ -36,7 +36,7 @@ def random() -> Symbol:
 
 
 def normal(loc: Symbol, scale: Symbol) -> Symbol:
-    return linalg.inner([from_zero(narrow(scale))], [standard_normal()], loc)
+    return linalg.inner([from_zero(to_real(scale))], [standard_normal()], loc)
 
 
 def lognormal(mu: Symbol, sigma: Symbol) -> Symbol:
@@ -44,36 +44,36 @@ def lognormal(mu: Symbol, sigma: Symbol) -> Symbol:
 
 
 def uniform(low: Symbol, high: Symbol) -> Symbol:
-    drawn = low + from_zero(narrow(high) - low) * random()
+    drawn = low + from_zero(to_real(high) - low) * random()
     return drawn if low.is_literal(0) else operate("minimum", drawn, high)  # the sum may round up past it
 
 
 def exponential(scale: Symbol) -> Symbol:
-    return -from_zero(narrow(scale)) * operate("log", random())
+    return -from_zero(to_real(scale)) * operate("log", random())
 
 
 def laplace(loc: Symbol, scale: Symbol) -> Symbol:
     u = random()
     size = operate("log", 2 * operate("minimum", u, 1 - u))
-    return loc + from_zero(narrow(scale)) * operate("copysign", size, u - literal(0.5))
+    return loc + from_zero(to_real(scale)) * operate("copysign", size, u - literal(0.5))
 
 
 def gamma(shape: Symbol, scale: Symbol) -> Symbol:
-    return narrow(operate("exp", _draw("log_gamma", shape)) * widen(from_zero(scale)))
+    return to_real(operate("exp", _draw("log_gamma", shape)) * to_double(from_zero(scale)))
 
 
 def beta(a: Symbol, b: Symbol) -> Symbol:
     odds = _draw("log_gamma", checked(a, a > 0)) - _draw("log_gamma", checked(b, b > 0))
-    return operate("expit", narrow(odds))
+    return operate("expit", to_real(odds))
 
 
 def _log_gamma_of_mean_one(shape: Symbol) -> Symbol:
     shape = checked(capped(shape), shape > 0)
-    return narrow(_draw("log_gamma", shape) - operate("log", widen(shape)))
+    return to_real(_draw("log_gamma", shape) - operate("log", to_double(shape)))
 
 
 def student_t(df: Symbol, loc: Symbol, scale: Symbol) -> Symbol:
-    return loc + from_zero(narrow(scale)) * (standard_normal() * operate("exp", -_log_gamma_of_mean_one(df / 2) / 2))
+    return loc + from_zero(to_real(scale)) * (standard_normal() * operate("exp", -_log_gamma_of_mean_one(df / 2) / 2))
 
 
 def von_mises(mu: Symbol, kappa: Symbol) -> Symbol:
@@ -111,7 +111,7 @@ def are_probabilities(p: Sequence[Symbol]) -> Symbol:
 
 def categorical(p: Sequence[Symbol]) -> Symbol:
     """The uniform is scaled by the last running sum, so rounding never picks a category of probability 0."""
-    *edges, last = itertools.accumulate(map(narrow, p))
+    *edges, last = itertools.accumulate(map(to_real, p))
     point = random() * last
     return checked(total(point >= edge for edge in edges), are_probabilities(p))
 
@@ -119,8 +119,10 @@ def categorical(p: Sequence[Symbol]) -> Symbol:
 def integer_below(count: int) -> Symbol:
     if count <= 256:
         return operate("floor", random() * count)
-    fine = (widen(operate("floor", random() * 2**20)) + widen(random())) / 2**20  # one float32 has too few values
-    return narrow(operate("minimum", operate("floor", fine * count), count - 1))
+    fine = (
+        to_double(operate("floor", random() * 2**20)) + to_double(random())
+    ) / 2**20  # one float32 has too few values
+    return to_real(operate("minimum", operate("floor", fine * count), count - 1))
 
 
 def _split(n: Symbol, weights: Sequence[Symbol]) -> list[Symbol]:
@@ -135,14 +137,14 @@ def _split(n: Symbol, weights: Sequence[Symbol]) -> list[Symbol]:
 
 def multinomial(n: Symbol, p: Sequence[Symbol]) -> list[Symbol]:
     """As in NumPy, the last category takes whatever probability the others leave."""
-    weights = [*map(narrow, p[:-1]), where(_adds_up_to_one(p), p[-1], 1 - total(p[:-1]))]
+    weights = [*map(to_real, p[:-1]), where(_adds_up_to_one(p), p[-1], 1 - total(p[:-1]))]
     whole = [n >= 0, is_whole(n)] if len(p) == 1 else []
     return _split(checked(n, *whole, *(weight >= 0 for weight in (*weights, p[-1]))), weights)
 
 
 def euler_multinomial(n: Symbol, rates: Sequence[Symbol], dt: Symbol) -> list[Symbol]:
     """Those who leave by each of several competing routes (Breto, He, Ionides and King 2009)."""
-    rates = [from_zero(narrow(rate)) for rate in rates]
+    rates = [from_zero(to_real(rate)) for rate in rates]
     return _split(binomial(n, -operate("expm1", total(rates) * -from_zero(dt))), rates)
 
 
@@ -175,7 +177,7 @@ def check_covariance(matrix: np.ndarray, name: str) -> None:
             fault = "holds NaN or infinity"
         elif (np.abs(matrix - matrix.T) > 1e-5 * np.outer(sizes, sizes)).any():
             fault = "is not symmetric. If it is a factor L, pass L @ L.T"
-        elif np.isnan(matrices.cholesky(*matrix.flat)).any():
+        elif np.isnan(numpy_operations.cholesky(*matrix.flat)).any():
             fault = f"is not positive semidefinite: its smallest eigenvalue is {np.linalg.eigvalsh(matrix)[0]:.3g}"
         else:
             return

@@ -28,7 +28,7 @@ class MultivariateNormal(Distribution):
     def _draw(self) -> list[Symbol]:
         return draws.multivariate_normal(*draws.mean_and_covariance(self.mean, self.cov))
 
-    def _spreads(self) -> list[Symbol]:
+    def _scales(self) -> list[Symbol]:
         return list(np.diagonal(symbols_of(linalg.cholesky(draws.mean_and_covariance(self.mean, self.cov)[1]))))
 
     def _log_terms(self, values: list[Symbol]) -> list[Symbol]:

@@ -1,13 +1,23 @@
-"""What the filter asks of an engine, and what it gets back. B filters, P particles, D states, F features."""
+"""What a filter asks of an engine, and what it gets back. B filters, P particles, D states, F features."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-# For each stage that runs, by name, an array for each of its feeds: (B or 1, rows), floating, of any strides.
-Feeds = dict[str, list[np.ndarray]]
+from cupf.device.cuda import Device
+from cupf.ir.program import Program
+from cupf.layout import Shape
+
+# For each stage that runs, by name, an array for each of its step inputs: (B or 1, rows), floating, of any strides.
+StepInputs = dict[str, list[np.ndarray]]
+# The shape and dtype of each of some arrays, by name. Their memory is counted and taken from this one description.
+ArraySpecs = dict[Any, tuple[Shape, np.dtype]]
+
+FLOAT64, INT64 = np.dtype(np.float64), np.dtype(np.int64)
+NO_MOMENTS, MEAN, VARIANCE, COVARIANCE = range(4)  # the last two come with the mean
 
 
 @dataclass(frozen=True)
@@ -19,33 +29,42 @@ class Settings:
     dtype: np.dtype
     resampling: str = "systematic"
     ess_threshold: float = 0.5
-    moments: int = 2  # of the features: 0 none, 1 the mean, 2 and the variance, 3 the mean and the covariance
+    moments: int = NO_MOMENTS  # of the Program's features
     history: bool = False
     drop_nan: bool = False
     first_filter: int = 0  # the index of the first filter in the whole batch, which picks the random streams
 
+    @property
+    def too_large(self) -> tuple[str, str]:
+        """What to call these filters, and what to advise, if they do not fit in memory."""
+        what = f"{self.n_filters:,} filter(s) of {self.n_particles:,} particles"
+        return what, "Use fewer particles, a smaller batch, or dtype='float32'."
 
-class Cloud(NamedTuple):
+
+class FilterState(NamedTuple):
     """The filters between two steps: weighed, and not yet resampled."""
 
     particles: Any  # (B, P, D), on the engine's device
     log_weights: Any  # (B, P), there too: not normalised, and logarithms to the engine's `log_base`
     log_likelihood: np.ndarray  # (B,) float64 since the start, added up step by step
     failed_at: np.ndarray  # (B,) int64: the step since the start at which no particle fitted, else -1
-    streams: np.ndarray | None = None  # the CPU's generators; None makes them from the key and the step
+    streams: np.ndarray | None = None  # the NumPy engine's generators; None makes them from the key and the step
 
 
 class Span(NamedTuple):
-    """Consecutive steps. Each is: resample if due, `initial` if starting, `renew`, `transition`s, `observation`."""
+    """Consecutive steps. Each resamples if that is due, and runs `begin_step`, its `transition`s and `observation`.
 
-    first_step: int  # since the start; picks the random streams, and a cloud is never resampled before step 0
+    With no FilterState to go on from, the particles are zeros, and `initial` runs before the first `begin_step`.
+    """
+
+    first_step: int  # since the start; picks the random streams, and particles are never resampled before step 0
     substeps: np.ndarray  # (steps + 1,) integers from 0: step k takes the transition's rows [k] up to [k + 1]
-    feeds: Feeds  # `initial` has one row, `transition` one a substep, the others one a step
-    restart: bool = False  # run `initial` on the given cloud, after resampling it; without a cloud it always runs
-    meanwhile: Callable[[], None] | None = None  # the host's work, for while `filter` waits, or first; it may raise
+    step_inputs: StepInputs  # `initial` has one row, `transition` one a substep, the others one a step
+    restart: bool = False  # run `initial` on the given particles too, after resampling them
+    overlap: Callable[[], None] | None = None  # the host's work, for while `filter` waits, or first; it may raise
 
 
-class Records(NamedTuple):
+class StepResults(NamedTuple):
     """What a span gave. NumPy arrays that are the caller's to keep, but for the history, which is on the device.
 
     A filter that fails gets an increment of -inf and an `ess` of 0 at that step. Its moments are NaN from that
@@ -53,41 +72,99 @@ class Records(NamedTuple):
     """
 
     log_likelihood: np.ndarray  # (B,) float64, of these steps; -inf for a filter that has failed, now or earlier
+    nan_at: np.ndarray  # (B,) the first step since the start with a NaN state or a NaN or +inf log-weight, else -1
     increments: np.ndarray  # (B, steps) float64; exactly 0 where nothing was observed
     ess: np.ndarray  # (B, steps), at most P
     resampled: np.ndarray  # (B, steps) bool: whether that step's weights call for resampling
-    nan_at: np.ndarray  # (B,) the first step since the start with a NaN state or a NaN or +inf log-weight, else -1
-    dropped: np.ndarray | None  # (B, steps) living particles lost that way, with `drop_nan`; `nan_at` is then -1
-    mean: np.ndarray | None  # (B, steps, F)
-    spread: np.ndarray | None  # (B, steps, F) variances or (B, steps, F, F) covariances
-    particles: Any  # (B, steps, P, D), or None without `history`
-    log_weights: Any  # (B, steps, P) natural logarithms, normalised
-    ancestors: Any  # (B, steps, P) int32: each particle's parent in the step before; itself if not resampled
+    dropped: Any = None  # (B, steps) living particles lost to NaN, with `drop_nan`; `nan_at` is then -1
+    mean: Any = None  # (B, steps, F)
+    variance: Any = None  # (B, steps, F), or the whole matrix, (B, steps, F, F)
+    particles: Any = None  # (B, steps, P, D); this and the next two are the history
+    log_weights: Any = None  # (B, steps, P) natural logarithms, normalised
+    ancestors: Any = None  # (B, steps, P) int32: each particle's parent in the step before; itself if not resampled
+
+    def without_history(self) -> "StepResults":
+        return self._replace(particles=None, log_weights=None, ancestors=None)
+
+
+class Given(NamedTuple):
+    """What `advance` takes from its caller. The arrays are C-contiguous, on the engine's device and in its dtype."""
+
+    particles: Any
+    log_weights: Any
+    y: Any  # (B, observed); it stands in for the span's step inputs of kind "y", which are None
+    noise: Any  # or None, as `uniforms` may be
+    uniforms: Any
+    call: int  # counted from 0; it picks the random streams
 
 
 class Engine(Protocol):
-    """Made from a Program and Settings. Raises MemoryError, with the sizes, before taking more than there is."""
+    """Made from a Program, Settings and a Device. It raises MemoryError before taking more than there is."""
 
-    log_base: float
+    log_base: ClassVar[float]
+
+    def __init__(self, program: Program, settings: Settings, device: Device) -> None: ...
 
     def longest_span(self, substeps: int) -> int:
         """How many steps, of at most that many substeps, to ask for at once, so that time and memory stay bounded."""
 
     def filter(
-        self, cloud: Cloud | None, span: Span, constants: np.ndarray, key: int, reuse: bool = False
-    ) -> tuple[Cloud, Records]:
-        """Runs a span of one step or more. `cloud` is left as it was, unless `reuse` gives it up.
+        self, state: FilterState | None, span: Span, constants: np.ndarray, key: int, reuse: bool
+    ) -> tuple[FilterState, StepResults]:
+        """Runs a span of one step or more. `state` is left as it was, unless `reuse` gives it up.
 
         `constants` is from `Program.constants`. If any `nan_at` is not -1, all else that comes back is void.
         """
 
-    def advance(
-        self, particles: Any, log_weights: Any, y: Any, noise: Any, uniforms: Any,
-        span: Span, constants: np.ndarray, key: int,
-    ) -> tuple[Any, Any]:  # fmt: skip
-        """One step on the caller's arrays, then resampling. It never waits for a GPU, and skips no step.
+    def advance(self, given: Given, span: Span, constants: np.ndarray, key: int) -> tuple[Any, Any]:
+        """One step, then resampling: new particles and log-weights. It never waits for a GPU.
 
-        The arrays are C-contiguous, on the engine's device and in its dtype; `noise` and `uniforms` may be None.
-        `y` is (B, observed), and stands in for the span's feeds of kind "y", which are None. `first_step` counts
-        the calls. A filter that fails or meets a NaN gets NaN log-weights, and its moved particles unresampled.
+        A filter that fails or meets a NaN gets NaN log-weights, and its moved particles unresampled.
         """
+
+
+def starting_state(particles: Any, log_weights: Any) -> FilterState:
+    """Of filters that have seen no observation."""
+    return FilterState(particles, log_weights, np.zeros(len(particles)), np.full(len(particles), -1, np.int64))
+
+
+def state_specs(settings: Settings, n_states: int) -> ArraySpecs:
+    shape = (settings.n_filters, settings.n_particles)
+    return {"particles": ((*shape, n_states), settings.dtype), "log_weights": (shape, settings.dtype)}
+
+
+def history_specs(settings: Settings, n_states: int, n_steps: int) -> ArraySpecs:
+    if not settings.history:
+        return {}
+    shape, dtype = (settings.n_filters, n_steps, settings.n_particles), settings.dtype
+    return {
+        "particles": ((*shape, n_states), dtype),
+        "log_weights": (shape, dtype),
+        "ancestors": (shape, np.dtype("i4")),
+    }
+
+
+def result_specs(settings: Settings, n_features: int, n_steps: int) -> ArraySpecs:
+    """The StepResults other than the history."""
+    filters, steps = (settings.n_filters,), (settings.n_filters, n_steps)
+    specs: ArraySpecs = {"log_likelihood": (filters, FLOAT64), "nan_at": (filters, INT64)}
+    specs |= {"increments": (steps, FLOAT64), "ess": (steps, settings.dtype), "resampled": (steps, np.dtype(bool))}
+    if settings.drop_nan:
+        specs["dropped"] = steps, INT64
+    if settings.moments >= MEAN:
+        specs["mean"] = (*steps, n_features), settings.dtype
+    if settings.moments >= VARIANCE:
+        specs["variance"] = steps + (n_features,) * (2 if settings.moments == COVARIANCE else 1), settings.dtype
+    return specs
+
+
+def count_bytes(specs: ArraySpecs) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in specs.values())
+
+
+def blank_results(settings: Settings, program: Program, n_steps: int) -> StepResults:
+    """On the host, with log-likelihoods of 0 and no NaN."""
+    specs = result_specs(settings, program.n_features, n_steps) | history_specs(settings, program.n_states, n_steps)
+    results = StepResults(**{name: np.empty(*spec) for name, spec in specs.items()})
+    results.log_likelihood[:], results.nan_at[:] = 0, -1
+    return results

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupf.ir.graph import BOOLEAN, PARTICLE, REAL, WIDE, Node
+from cupf.ir.graph import BOOLEAN, DOUBLE, PARTICLE, REAL, Node
+from cupf.ir.lowering import Stage
 from cupf.ir.operations import MATRIX_OPERATIONS, OPERATIONS, SAMPLERS
-from cupf.ir.program import Program, Stage
+from cupf.ir.program import Program
 
 _MODEL = """\
 #pragma once
@@ -21,7 +22,7 @@ typedef {real} real;
 
 namespace model {{
 
-constexpr int STATES = {states}, FEATURES = {n_features}, CONSTANTS = {constants}, NARROW = {narrow};
+constexpr int STATES = {states}, FEATURES = {n_features}, REAL_CONSTANTS = {real_constants};
 
 {stages}
 __device__ __forceinline__ void features(const real (&x)[STATES], real (&out)[FEATURES]) {{
@@ -33,32 +34,32 @@ __device__ __forceinline__ void features(const real (&x)[STATES], real (&out)[FE
 
 _STAGE = """\
 struct {name} {{
-  static constexpr int FEEDS = {feeds}, NORMALS = {normals}, UNIFORMS = {uniforms};
-  static constexpr bool HAS_ROW = {has_row}, WEIGHS = {weighs};
+  static constexpr int STEP_INPUTS = {step_inputs}, NORMALS = {normals}, UNIFORMS = {uniforms};
+  static constexpr bool HAS_STEP_VALUES = {has_step_values}, WEIGHS = {weighs};
 
-  struct alignas(16) Row {{
+  struct alignas(16) StepValues {{
 {fields}
   }};
 
-  static __device__ __forceinline__ void prepare(const double* constants, const double* tables, const double* feeds,
-                                                 Row& row) {{
+  static __device__ __forceinline__ void prepare(const double* constants, const double* tables,
+                                                 const double* step_inputs, StepValues& step) {{
 {setup}
   }}
 
-  static __device__ __forceinline__ real apply(real (&x)[STATES], const real* narrow, const double* constants,
-                                               const double* tables, const Row& row, const real* normals,
+  static __device__ __forceinline__ real apply(real (&x)[STATES], const real* real_constants, const double* constants,
+                                               const double* tables, const StepValues& step, const real* normals,
                                                const real* uniforms, Stream& stream) {{
 {body}
   }}
 }};
 """
 
-_ARRAYS = {"state": "x", "normal": "normals", "uniform": "uniforms", "feed": "feeds"}
+_ARRAYS = {"state": "x", "normal": "normals", "uniform": "uniforms", "step_input": "step_inputs"}
 
 
 class ModelSource(NamedTuple):
     code: str
-    row_bytes: dict[str, int]  # the size of each stage's Row, or 0 if it has none
+    step_value_bytes: dict[str, int]  # the size of each stage's StepValues, or 0 if it has none
 
 
 _SOURCES: weakref.WeakKeyDictionary[Program, dict[np.dtype, ModelSource]] = weakref.WeakKeyDictionary()
@@ -71,53 +72,58 @@ def model_source(program: Program, dtype: Any) -> ModelSource:
     return sources[dtype]
 
 
+def real_type(dtype: np.dtype) -> str:
+    """What `real` stands for."""
+    return "float" if dtype == np.float32 else "double"
+
+
 def _written(program: Program, dtype: np.dtype) -> ModelSource:
     features = [
         f"x[{at}]" if op is None else _call(OPERATIONS[op].spelling, [f"x[{at}]"]) for op, at in program.features
     ]
     code = _MODEL.format(
-        draws="math/samplers.cuh"
-        if any(stage.has_samplers for stage in program.stages.values())
-        else "math/random.cuh",
-        real="float" if dtype == np.float32 else "double",
+        draws="math/samplers.cuh" if program.has_samplers else "math/random.cuh",
+        real=real_type(dtype),
         states=program.n_states,
         n_features=program.n_features,
-        constants=len(program.slots),
-        narrow=program.n_narrow,
+        real_constants=program.lowered.n_real_constants,
         stages="\n".join(_stage(name, stage, dtype) for name, stage in program.stages.items()),
         features=_block([f"out[{k}] = {feature};" for k, feature in enumerate(features)], 2),
     )
-    row_bytes = {
-        name: 16 * math.ceil(sum(8 if kind == WIDE else dtype.itemsize for _, kind in stage.row) / 16)
+    step_value_bytes = {
+        name: 16 * math.ceil(sum(8 if kind == DOUBLE else dtype.itemsize for _, kind in stage.step_values) / 16)
         for name, stage in program.stages.items()
     }
-    return ModelSource(code, row_bytes)
+    return ModelSource(code, step_value_bytes)
 
 
 def _stage(name: str, stage: Stage, dtype: np.dtype) -> str:
-    fields = ["observed" if stage.observes and k == 0 else f"r{k}" for k in range(len(stage.row))]
+    fields = ["observed" if stage.observes and k == 0 else f"s{k}" for k in range(len(stage.step_values))]
     declared = [
-        f"{'double' if kind == WIDE else 'real'} {field};" for field, (_, kind) in zip(fields, stage.row, strict=True)
+        f"{'double' if kind == DOUBLE else 'real'} {field};"
+        for field, (_, kind) in zip(fields, stage.step_values, strict=True)
     ]
 
     def leaf(node: Node) -> str:
         if node.op == "literal":
             return _literal(node.detail, dtype if _type(node) == "real" else np.dtype(np.float64))
-        if node.op == "row":
-            return f"row.{fields[node.detail]}"
-        if node.op == "slot":
-            return f"{'narrow' if node.level == PARTICLE and node.kind != WIDE else 'constants'}[{node.detail}]"
+        if node.op == "step_value":
+            return f"step.{fields[node.detail]}"
+        if node.op == "constant":
+            return (
+                f"{'real_constants' if node.level == PARTICLE and node.kind != DOUBLE else 'constants'}[{node.detail}]"
+            )
         return f"{_ARRAYS[node.op]}[{node.detail}]"
 
-    stores = [f"row.{field} = v{index};" for field, (index, _) in zip(fields, stage.row, strict=True)]
+    stores = [f"step.{field} = v{index};" for field, (index, _) in zip(fields, stage.step_values, strict=True)]
     writes = [f"x[{position}] = v{index};" for position, index in stage.writes]
     result = "return 0;" if stage.weight is None else f"return v{stage.weight};"
     return _STAGE.format(
-        name=name.capitalize(),
-        feeds=len(stage.feeds),
+        name=name.title().replace("_", ""),
+        step_inputs=len(stage.step_inputs),
         normals=stage.n_normals,
         uniforms=stage.n_uniforms,
-        has_row=str(bool(stage.row)).lower(),
+        has_step_values=str(bool(stage.step_values)).lower(),
         weighs=str(stage.weight is not None).lower(),
         fields=_block(sorted(declared, key=lambda line: line.startswith("real")), 4),  # doubles first: no padding
         setup=_block([*_statements(stage.setup, leaf), *stores], 4),
@@ -153,7 +159,7 @@ def _expression(node: Node, args: list[str]) -> str:
         pairs = list(zip(args, axes, strict=True))
         valid = " && ".join(f"operations::is_index({index}, {size})" for index, (size, _) in pairs)
         position = " + ".join([str(start), *(f"(long long){index} * {stride}" for index, (_, stride) in pairs)])
-        return f"{valid} ? tables[{position}] : operations::not_a_number()"
+        return f"{valid} ? tables[{position}] : not_a_number()"
     if node.op in SAMPLERS:
         return _call(SAMPLERS[node.op].spelling, ["stream", *args])
     return _call(OPERATIONS[node.op].spelling, args)
@@ -168,4 +174,4 @@ def _literal(value: float, dtype: np.dtype) -> str:
     rounded = dtype.type(value)
     if np.isfinite(rounded):
         return repr(float(rounded)) + "f" * (dtype == np.float32)
-    return "operations::not_a_number()" if np.isnan(rounded) else "-" * int(rounded < 0) + "operations::infinity()"
+    return "not_a_number()" if np.isnan(rounded) else "-" * int(rounded < 0) + "infinity()"

@@ -11,21 +11,22 @@ from cupf.data.inputs import Input, read_inputs
 from cupf.data.observations import Observations, unnamed
 from cupf.data.series import Series
 from cupf.data.timeline import NO_GAPS, Timeline, check_steps
-from cupf.device.cuda import array_module, on_gpu
-from cupf.engines.base import Span
-from cupf.filtering.compiled import make_engine
+from cupf.device.arrays import array_module, device_of, on_gpu
+from cupf.device.cuda import CPU, Device
+from cupf.engines.base import Given, Span
+from cupf.filtering.compiled import CompiledFilter
 from cupf.filtering.matching import trace_series
-from cupf.filtering.options import ADVANCING, Options, read_settings
-from cupf.ops.arguments import device_of
+from cupf.filtering.options import Options, read_settings, varied_of
+from cupf.seeds import ADVANCING
 
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 class Advancer:
-    def __init__(self, model: Any, options: Options, seed: int, calls: int = 0) -> None:
-        self.model, self.options, self.seed, self.calls = model, options, seed, calls
+    def __init__(self, options: Options, seed: int, calls: int = 0) -> None:
+        self.options, self.seed, self.calls = options, seed, calls
         self._key = seeds.key(seed, ADVANCING)
-        self._routes: dict[tuple, _Route] = {}
+        self._steppers: dict[tuple, _Stepper] = {}
 
     def advance(
         self, particles: Any, log_weights: Any, y: Any, noise: Any, uniforms: Any, t: Any, dt: Any, inputs: Any
@@ -40,34 +41,32 @@ class Advancer:
         if inputs is not None:
             rows = read_inputs(inputs, 1, len(particles), single=True)
             shapes += tuple((name, each.shape) for name, each in rows.items())  # type: ignore[assignment]
-        route = self._routes.get(shapes)
-        if route is None:
-            route = self._routes[shapes] = _Route(self.model, self.options, particles, log_weights, y, rows, gpu)
-        span = route.span(finite_number(t, "t"), finite_number(dt, "dt"), rows)
+        stepper = self._steppers.get(shapes)
+        if stepper is None:
+            stepper = self._steppers[shapes] = _Stepper(self.options, particles, log_weights, y, rows, gpu)
+        span = stepper.span(finite_number(t, "t"), finite_number(dt, "dt"), rows)
         if noise is not None:
-            noise = route.checked_noise(_like(noise, "noise", particles, gpu), span)
+            noise = stepper.checked_noise(_like(noise, "noise", particles, gpu), span)
         if uniforms is not None:
-            uniforms = route.checked_uniforms(_like(uniforms, "uniforms", particles, gpu))
+            uniforms = stepper.checked_uniforms(_like(uniforms, "uniforms", particles, gpu))
         check_steps(self.calls + 1)
         y = y if y.ndim == 2 else y.reshape(len(y), -1)
-        span = Span(self.calls, span.substeps, span.feeds)
-        moved = route.engine.advance(particles, log_weights, y, noise, uniforms, span, route.constants, self._key)
+        given, compiled = Given(particles, log_weights, y, noise, uniforms, self.calls), stepper.compiled
+        moved = compiled.engine.advance(given, span, compiled.constants, self._key)
         self.calls += 1
         return moved
 
 
-class _Route:
-    """The engine for arrays of one device, dtype and shape."""
+class _Stepper:
+    """The CompiledFilter for arrays of one device, dtype and shape."""
 
-    def __init__(
-        self, model: Any, options: Options, particles: Any, log_weights: Any, y: Any, rows: dict, gpu: int | None
-    ) -> None:
+    def __init__(self, options: Options, particles: Any, log_weights: Any, y: Any, rows: dict, gpu: int | None) -> None:
         self.shape = _checked_shape(options, particles, log_weights, y)
         sizes = read_settings(*self.shape[:2], dtype=particles.dtype)
         self.settings = replace(sizes, resampling=options.settings.resampling, drop_nan=options.settings.drop_nan)
         # A blank y takes the model's own layout, so that named channels lie flat in the order of its keys.
         blank = Observations([np.empty((1, 1, 0))], (unnamed(y.shape[1:]),), blank=True)
-        self.program, series = trace_series(model, _series(blank, 0.0, 1.0, rows), options.varied_shapes)
+        self.program, series = trace_series(options.model, _series(blank, 0.0, 1.0, rows), varied_of(options.varied))
         assert series.observed is not None
         if y.size != len(y) * series.observed.size:
             needed = (len(y), series.observed.size)
@@ -77,9 +76,9 @@ class _Route:
                 f"particles has shape {self.shape}, but the model's state has {self.program.n_states} value(s). "
                 f"Pass {(*self.shape[:2], self.program.n_states)}."
             )
-        self.constants = self.program.constants(options.varied)
-        self.engine = make_engine(self.program, self.settings, gpu)
-        self._reads_time = any(feed.kind == "t" for stage in self.program.stages.values() for feed in stage.feeds)
+        device = CPU if gpu is None else Device(f"cuda:{gpu}", gpu)
+        self.compiled = CompiledFilter(replace(options, settings=self.settings), self.program, device)
+        self._reads_time = any(each.kind == "t" for stage in self.program.stages.values() for each in stage.step_inputs)
         self._last: tuple[Any, Any] = (None, None)
 
     def span(self, t: float, dt: float, rows: dict[Any, Input]) -> Span:

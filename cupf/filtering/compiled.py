@@ -1,103 +1,99 @@
-"""Runs a whole series through an engine, in spans short enough for Ctrl-C and the progress bar."""
+"""The one way to run a Program: filtering, simulating, smoothing, sharding and fitting all come through here."""
 
+import functools
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cupf.data.series import Series
-from cupf.device.cuda import to_host
-from cupf.engines.base import Cloud, Engine, Records, Settings, Span
-from cupf.engines.numpy.engine import CpuEngine
+from cupf.device.arrays import to_host
+from cupf.device.cuda import Device
+from cupf.engines import ENGINES, engine_for
+from cupf.engines.base import FilterState, StepResults
+from cupf.filtering.diagnostics import any_step, nan_error
+from cupf.filtering.options import Options
 from cupf.ir.program import Program
 from cupf.progress import progress_bar
 
-Digest = Callable[[Records], Records]
+# Sees a span's results while its history is still on the device, and which steps they are. Returns what to keep.
+OnSpan = Callable[[StepResults, slice], StepResults]
 
-_BY_STEP = tuple(name for name in Records._fields if name not in ("log_likelihood", "nan_at"))
-
-
-def make_engine(program: Program, settings: Settings, device_index: int | None) -> Engine:
-    if device_index is None:
-        return CpuEngine(program, settings)
-    from cupf.engines.cuda.engine import GpuEngine
-
-    return GpuEngine(program, settings, device_index)
+_BY_STEP = tuple(name for name in StepResults._fields if name not in ("log_likelihood", "nan_at"))
 
 
-def run_series(
-    engine: Engine,
-    program: Program,
-    series: Series,
-    constants: np.ndarray,
-    key: int,
-    cloud: Cloud | None = None,
-    *,
-    restart_at: int = 0,
-    progress: bool | None = False,
-    digest: Digest | None = None,
-) -> tuple[Cloud, Records]:
-    """Runs one step or more, and leaves `cloud` as it was. All the records come back on the host.
+class CompiledFilter:
+    """A Program on a named engine. It runs any series of the shapes that the Program was traced for."""
 
-    It stops at the first span with a `nan_at`, and returns that span's records. `restart_at` above 0 runs `initial`
-    on `cloud`, and numbers the steps from there. `digest` sees each span's records while the history is still on
-    the device, and returns what to keep of them.
-    """
-    n_steps = len(series)
-    longest = engine.longest_span(series.most_substeps(program))
-    if n_steps <= longest and not progress:
-        return _run_span(engine, cloud, series.span(program, 0, n_steps), constants, key, True, restart_at, digest)
-    series.span(program, n_steps - 1, n_steps)  # an input that ends too soon is found now, not after the run
-    fresh = cloud is None
-    joined: dict[str, Any] = {}
-    store = None
-    with progress_bar(n_steps, progress, "step") as bar:
-        for start in range(0, n_steps, longest):
-            stop = min(start + longest, n_steps)
-            span = series.span(program, start, stop)
-            span = span._replace(meanwhile=store) if store else span  # a GPU need not wait for the copy
-            cloud, records = _run_span(engine, cloud, span, constants, key, start == 0, restart_at, digest)
-            if met_nan(records):
-                return cloud, records
-            store = partial(_store, joined, records, slice(start, stop), n_steps)
-            bar.update(stop - start)
-    assert cloud is not None and store is not None
-    store()
-    total = cloud.log_likelihood.copy() if fresh else _total(joined["increments"], cloud.failed_at)
-    return cloud, records._replace(log_likelihood=total, **joined)
+    def __init__(self, options: Options, program: Program, device: Device) -> None:
+        self.options, self.program, self.device, self.engine_name = options, program, device, engine_for(device)
+        self.engine = ENGINES[self.engine_name](program, options.settings, device)
+
+    @functools.cached_property
+    def constants(self) -> np.ndarray:
+        return self.program.constants(self.options.varied)
+
+    def run(
+        self,
+        series: Series,
+        key: int,
+        state: FilterState | None = None,
+        *,
+        varied: dict[Any, np.ndarray] | None = None,
+        restart: bool = False,
+        on_span: OnSpan | None = None,
+        join: bool = True,
+        progress: bool | None = False,
+    ) -> tuple[FilterState, StepResults]:
+        """Runs one step or more, in spans short enough for Ctrl-C and the progress bar. A NaN raises ModelError.
+
+        Args:
+            state: what to go on from, which is left as it was. Without one, the filters start from `initial`.
+            varied: values of the varied attributes, in place of those in the options.
+            restart: runs `initial` on the resampled `state`, which is given up. The steps are then counted from 1.
+            join: False keeps only the last span's results.
+
+        Returns:
+            The state after the last step, and the results, on the host.
+        """
+        program, n_steps, fresh = self.program, len(series), state is None
+        constants = self.constants if varied is None else program.constants(varied)
+        longest = self.engine.longest_span(series.most_substeps(program))
+        if several := n_steps > longest:
+            series.span(program, n_steps - 1, n_steps)  # an input that ends too soon is found now, not after the run
+        joined: dict[str, Any] = {}
+        store = None
+        with progress_bar(n_steps, progress if several else bool(progress), "step") as bar:
+            for start in range(0, n_steps, longest):
+                stop = min(start + longest, n_steps)
+                span = series.span(program, start, stop)
+                if restart:  # no engine resamples before step 0
+                    span = span._replace(first_step=span.first_step + 1, restart=not start)
+                if store:  # a GPU need not wait while the span before is stored
+                    span = span._replace(overlap=store)
+                state, results = self.engine.filter(state, span, constants, key, restart or start > 0)
+                if any_step(results.nan_at):
+                    raise nan_error(self.options, program, series, results.nan_at)
+                if on_span:
+                    results = on_span(results, slice(start, stop))
+                if results.particles is not None:
+                    results = StepResults(*map(to_host, results))
+                if several and join:
+                    store = functools.partial(_store, joined, results, slice(start, stop), n_steps)
+                bar.update(stop - start)
+        assert state is not None
+        if store:
+            store()
+            # They are added in order, as an engine adds them, so that the bits do not depend on the spans.
+            total = state.log_likelihood if fresh else joined["increments"].cumsum(axis=1)[:, -1]
+            results = results._replace(log_likelihood=np.where(state.failed_at < 0, total, -np.inf), **joined)
+        return state, results
 
 
-def _run_span(
-    engine: Engine, cloud: Cloud | None, span: Span, constants: np.ndarray, key: int,
-    first: bool, restart_at: int, digest: Digest | None,
-) -> tuple[Cloud, Records]:  # fmt: skip
-    if restart_at:
-        span = span._replace(first_step=span.first_step + restart_at, restart=first)
-    cloud, records = engine.filter(cloud, span, constants, key, not first)
-    if digest is not None and not met_nan(records):
-        records = digest(records)
-    return cloud, records if records.particles is None else Records(*map(to_host, records))
-
-
-def met_nan(records: Records) -> bool:
-    return any_marked(records.nan_at)
-
-
-def any_marked(steps: np.ndarray) -> bool:
-    """Whether any filter has a step, rather than -1."""
-    return (steps.item() if len(steps) == 1 else steps.max()) >= 0
-
-
-def _store(joined: dict[str, Any], records: Records, steps: slice, n_steps: int) -> None:
+def _store(joined: dict[str, Any], results: StepResults, steps: slice, n_steps: int) -> None:
     for name in _BY_STEP:
-        part = getattr(records, name)
+        part = getattr(results, name)
         if part is not None:
             if name not in joined:
                 joined[name] = np.empty((len(part), n_steps, *part.shape[2:]), part.dtype)
             joined[name][:, steps] = part
-
-
-def _total(increments: np.ndarray, failed_at: np.ndarray) -> np.ndarray:
-    """Added in order, as an engine adds them, so that the bits do not depend on the spans."""
-    return np.where(failed_at < 0, increments.cumsum(axis=1)[:, -1], -np.inf)

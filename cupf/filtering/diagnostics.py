@@ -10,20 +10,28 @@ from cupf.data.series import Series
 from cupf.errors import ModelError
 from cupf.filtering.options import Options
 from cupf.ir.program import Program
-from cupf.tracer.attributes import parameters
+from cupf.tracer.attributes import public_attributes
 
 
-def nan_error(model: Any, options: Options, program: Program, series: Series, nan_at: np.ndarray) -> ModelError:
+def any_step(steps: np.ndarray) -> bool:
+    """Whether any filter has a step, rather than -1, in `nan_at` or `failed_at`."""
+    return (steps.item() if len(steps) == 1 else steps.max()) >= 0
+
+
+def nan_error(options: Options, program: Program, series: Series, nan_at: np.ndarray) -> ModelError:
     step = int(nan_at[nan_at >= 0].min())
-    which = int(np.argmax(nan_at == step))
-    values = parameters(model) | {name: each[which] for name, each in options.varied.items()}
+    own = int(np.argmax(nan_at == step))
+    which, model = options.settings.first_filter + own, options.model
+    values = public_attributes(model) | {name: each[own] for name, each in options.varied.items()}
     listed = ", ".join(f"{name}={_brief(value)}" for name, value in values.items())
     causes = "".join(f"\n  - {cause}" for cause in _likely_causes(options, program, series))
-    return ModelError(
+    error = ModelError(
         f"A NaN reached a state or a weight at step {step} (time {_time(series, step)}) in filter {which}, with "
         f"{type(model).__name__}({listed}). Likely causes:{causes}\n"
         "Mend the model, or make the filter with on_nan='drop' to give such particles zero weight."
     )
+    error._nan_at = step, which
+    return error
 
 
 def warn_of_failures(options: Options, series: Series, failed_at: np.ndarray, stacklevel: int) -> None:
@@ -55,7 +63,7 @@ def _likely_causes(options: Options, program: Program, series: Series) -> list[s
         "covariance that is not positive definite",
         "the log or square root of a negative number, 0 / 0, inf - inf, or an infinite density",
     ]
-    if any(stage.has_samplers for stage in program.stages.values()):
+    if program.has_samplers:
         causes.append("a fractional or negative size in a binomial or multinomial draw: round counts with np.rint")
         if options.settings.dtype == np.float32:
             causes.append("a count above 2^24 (16,777,216), which float32 cannot hold exactly: use dtype='float64'")

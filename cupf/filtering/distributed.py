@@ -1,23 +1,18 @@
-"""`ParticleFilter.run` on an executor: each worker filters a share of the batch, and the results are joined."""
+"""`ParticleFilter.run` on an executor: each worker filters a shard of the batch, and the results are joined."""
 
 from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 
-from cupf import seeds
-from cupf.data.observations import count_steps
-from cupf.data.series import Series, read_series
-from cupf.data.timeline import check_steps
-from cupf.device.arrays import device_name
+from cupf.data.series import Series
 from cupf.device.cuda import choose
-from cupf.filtering.compiled import any_marked, met_nan, run_series
-from cupf.filtering.diagnostics import nan_error, warn_of_failures
-from cupf.filtering.matching import trace_series
-from cupf.filtering.options import FILTERING, Options
-from cupf.filtering.plans import Planner
-from cupf.filtering.summaries import Quantiles, make_result
-from cupf.parallel import cut, run_tasks
+from cupf.errors import ModelError
+from cupf.filtering.matching import FilterCache, trace_series
+from cupf.filtering.options import Options, varied_of
+from cupf.filtering.position import FilterPosition
+from cupf.filtering.summaries import filter_series
+from cupf.parallel import run_tasks, shard_batch
 from cupf.progress import progress_bar
 from cupf.results.filter import History, Result
 
@@ -27,56 +22,31 @@ _BY_FILTER = (
 )  # fmt: skip
 
 
-def run_shared(
-    planner: Planner, device: str, seed: int, y: Any, times: Any, inputs: Any, executor: Any, progress: bool | None
+def run_sharded(
+    options: Options, device: str, series: Series, seed: int, executor: Any, progress: bool | None
 ) -> Result:
     """For one step or more. `device` is as it was asked for, so that each worker chooses for itself."""
-    model, options = planner.model, planner.options
-    check_steps(count_steps(y))
-    planner.require_room(count_steps(y))
-    series = read_series(y, times, inputs, previous_time=options.t0, n_filters=options.batch)
-    program, _ = trace_series(model, series, options.varied_shapes)  # a faulty model is refused before it is sent
-    planner.require_room(len(series), program)
-    shares = cut(options.settings.n_filters, executor)
-    tasks = [(model, _options_of(options, filters), series.select(filters), device, seed) for filters in shares]
+    # A faulty model is refused before it is sent.
+    options.require_room(len(series), trace_series(options.model, series, varied_of(options.varied))[0])
+    shards = shard_batch(options.settings.n_filters, executor)
+    tasks = [(options.shard(filters), device, series.select(filters), seed) for filters in shards]
     outcomes = []
     with progress_bar(options.settings.n_filters, progress, "filter") as bar:
-        for outcome in run_tasks(executor, _run_share, tasks):
+        for filters, outcome in zip(shards, run_tasks(executor, _run_shard, tasks), strict=True):
             outcomes.append(outcome)
-            bar.update(len(outcome[0]))
-    if any_marked(nan_at := np.concatenate([each for each, _ in outcomes])):
-        raise nan_error(model, options, program, series, nan_at)
-    parts = [result for _, result in outcomes]
-    result = replace(parts[0], **{name: _joined([getattr(part, name) for part in parts]) for name in _BY_FILTER})
-    warn_of_failures(options, series, np.atleast_1d(result.failed_at), stacklevel=3)
-    return result
+            bar.update(filters.stop - filters.start)
+    if errors := [outcome for outcome in outcomes if isinstance(outcome, ModelError)]:
+        raise min(errors, key=lambda error: error._nan_at)
+    return replace(outcomes[0], **{name: _joined([getattr(part, name) for part in outcomes]) for name in _BY_FILTER})
 
 
-def _options_of(options: Options, filters: slice) -> Options:
-    count = filters.stop - filters.start
-    return replace(
-        options,
-        settings=replace(options.settings, n_filters=count, first_filter=filters.start),
-        batch=None if options.batch is None else count,
-        varied={name: values[filters] for name, values in options.varied.items()},
-    )
-
-
-def _run_share(
-    model: Any, options: Options, series: Series, device: str, seed: int
-) -> tuple[np.ndarray, Result | None]:
-    """Each filter's `nan_at`, and the result if none has one."""
-    index = choose(device)
-    plan = Planner(model, options, index).plan(series)
-    quantiles = None if options.quantiles is None else Quantiles(options, plan.program, len(series))
-    cloud, records = run_series(
-        plan.engine, plan.program, series, plan.constants, seeds.key(seed, FILTERING),
-        digest=None if quantiles is None else quantiles.digest,
-    )  # fmt: skip
-    if met_nan(records):
-        return records.nan_at, None
-    name = device_name(device, index)
-    return records.nan_at, make_result(options, plan, series, records, quantiles, cloud.failed_at, seed, name, False)
+def _run_shard(options: Options, device: str, series: Series, seed: int) -> Result | ModelError:
+    """A NaN's error is returned, since another shard may meet one at an earlier step."""
+    compiled = FilterCache(options, choose(device)).compiled_for(series)
+    try:
+        return filter_series(compiled, series, FilterPosition(seed, options.t0), progress=False)[0]
+    except ModelError as error:
+        return error
 
 
 def _joined(parts: list[Any]) -> Any:

@@ -1,26 +1,64 @@
-"""Traces a model for a series, and finds how the model sees one row of `y`."""
+"""Finds the CompiledFilter for a series: how the model sees one row of `y`, and whether it was traced so before."""
 
 from dataclasses import replace
 from typing import Any
 
 from cupf.data.observations import Observations
 from cupf.data.series import Series
+from cupf.device.cuda import Device
 from cupf.errors import ModelError, ObservationShapeError
-from cupf.ir.program import Program
-from cupf.layout import Layout, Shape
-from cupf.tracer.signature import Signature
-from cupf.tracer.trace import trace_filter
+from cupf.filtering.compiled import CompiledFilter
+from cupf.filtering.options import Options, varied_of
+from cupf.ir.program import Program, Signature, Varied
+from cupf.layout import Layout
+from cupf.tracer import trace_filter
 
 
-def trace_series(
-    model: Any, series: Series, varied: tuple[tuple[str, Shape], ...] = (), moving: tuple = ()
-) -> tuple[Program, Series]:
+class FilterCache:
+    """Traces and compiles once for each shape of data."""
+
+    def __init__(self, options: Options, device: Device) -> None:
+        self.options, self.device = options, device
+        self._compiled: dict[tuple, CompiledFilter] = {}
+
+    def compiled_for(self, series: Series) -> CompiledFilter:
+        """Also lays out a blank `y` as the model sees it, and refuses results that would not fit."""
+        assert series.y is not None
+        options, shapes = self.options, (series.y.layouts, series.y.blank, series.input_shapes)
+        compiled = self._compiled.get(shapes)
+        if compiled is None:
+            if series.y.unchecked:  # before compiling, and before anything is kept
+                series.y.require_finite()
+                series.y = series.y._replace(unchecked=False)
+            program, matched = trace_series(options.model, series, varied_of(options.varied))
+            options.require_room(len(series), program)
+            if series.first_step and matched.observed != series.observed:
+                self._require_same_order(series.y.layouts[0].names or ())
+            compiled = self._compiled[shapes] = CompiledFilter(options, program, self.device)
+        elif len(series) > 1 or options.settings.history:
+            options.require_room(len(series), compiled.program)
+            series.warn_of_unused_dates(compiled.program)
+        if series.y.blank:
+            series.y = series.y.laid_out(compiled.program.signature.observed)  # type: ignore[arg-type]
+        return compiled
+
+    def _require_same_order(self, names: tuple) -> None:
+        """Of named columns that the model reads by position."""
+        for (given, *_), _, _ in self._compiled:
+            if given.names and given.names != names and set(given.names) == set(names):
+                raise ValueError(
+                    f"y has the columns {list(names)}, but they came as {list(given.names)} before, and this model "
+                    "reads them by position. Keep one order, or have `observation` return a dict."
+                )
+
+
+def trace_series(model: Any, series: Series, varied: tuple[Varied, ...]) -> tuple[Program, Series]:
     """The program, and the series laid out as it was traced. A table's columns may be channels or a vector."""
     y = series.y
     assert y is not None
 
     def traced(layout: Layout) -> tuple[Program, Series]:
-        program = trace_filter(model, Signature(layout, series.input_shapes, varied), moving)
+        program = trace_filter(model, Signature(layout, series.input_shapes, varied))
         series.warn_of_unused_dates(program)
         return program, replace(series, y=y.laid_out(layout))
 

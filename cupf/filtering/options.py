@@ -1,15 +1,18 @@
 """Checks the filter's keywords."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from cupf.data.coerce import as_floats, finite_number, is_pandas, whole_number
-from cupf.engines.base import Settings
+from cupf.checks import one_of, whole_number
+from cupf.data.coerce import as_floats, finite_number, is_pandas
+from cupf.device.memory import require_memory
+from cupf.engines import base
+from cupf.engines.base import COVARIANCE, FLOAT64, MEAN, NO_MOMENTS, VARIANCE, Settings
 from cupf.engines.numpy.resampling import SCHEMES
-from cupf.layout import Shape
+from cupf.ir.program import Program, Varied
 from cupf.seeds import checked_seed
 from cupf.tracer.attributes import attribute_shape
 
@@ -17,12 +20,12 @@ MAX_PARTICLES = 2**30
 MAX_FILTERS = 2**31 - 1
 RECORDS = ("mean", "var", "cov", "history")
 
-# Purposes for `seeds.key`: a simulation and a filter that share a seed share no draws.
-FILTERING, ADVANCING, SIMULATING, FORECASTING = range(4)
-
 
 @dataclass(frozen=True, eq=False)
 class Options:
+    """A model and the filter's keywords, checked. The device is left out, since each worker chooses its own."""
+
+    model: Any  # a snapshot
     settings: Settings
     batch: int | None  # None if outputs have no leading axis
     varied: dict[str, np.ndarray]  # each (B, *the attribute's shape)
@@ -31,9 +34,40 @@ class Options:
     record: tuple[str, ...]
     quantiles: np.ndarray | None
 
-    @property
-    def varied_shapes(self) -> tuple[tuple[str, Shape], ...]:
-        return tuple((name, values.shape[1:]) for name, values in self.varied.items())
+    def with_settings(self, **changes: Any) -> "Options":
+        return replace(self, settings=replace(self.settings, **changes))
+
+    def shard(self, filters: slice) -> "Options":
+        """Of some of the filters, which then draw as they would in the whole batch."""
+        count = filters.stop - filters.start
+        return replace(
+            self.with_settings(n_filters=count, first_filter=filters.start),
+            batch=None if self.batch is None else count,
+            varied={name: values[filters] for name, values in self.varied.items()},
+        )
+
+    def require_room(self, n_steps: int, program: Program | None = None) -> None:
+        """Refuses results that the host cannot hold. Without a program, it counts on the smallest state there is."""
+        settings, (states, features) = (
+            self.settings,
+            (1, 1) if program is None else (program.n_states, program.n_features),
+        )
+        specs = base.result_specs(settings, features, n_steps) | {"times and gaps": ((2, n_steps), FLOAT64)}
+        if self.quantiles is not None:
+            specs["quantiles"] = (settings.n_filters, n_steps, len(self.quantiles), states), settings.dtype
+        if "history" in self.record:
+            specs |= base.history_specs(settings, states, n_steps)
+            what = f"The history of {settings.n_filters * settings.n_particles:,} particles over {n_steps:,} steps"
+            remedy = "Record summaries instead, use fewer particles, or extend in pieces."
+        else:
+            what = f"The results of {settings.n_filters:,} filter(s) over {n_steps:,} steps"
+            remedy = "Use a smaller batch, record less, or extend in pieces."
+        require_memory(base.count_bytes(specs), what, remedy)
+
+
+def varied_of(values: dict[str, np.ndarray]) -> tuple[Varied, ...]:
+    """For a Signature: the attributes that have these values, one for each filter."""
+    return tuple(Varied(name, each.shape[1:]) for name, each in values.items())
 
 
 def read_settings(
@@ -55,7 +89,6 @@ def read_settings(
         dtype=_read_dtype(dtype),
         resampling=one_of(resampling, "resampling", SCHEMES),
         ess_threshold=threshold,
-        moments=0,
         drop_nan=one_of(on_nan, "on_nan", ("raise", "drop")) == "drop",
     )
 
@@ -78,15 +111,14 @@ def read_options(
     sizes = {f"vary[{name!r}]": len(values) for name, values in varied.items()}
     if batch is not None:
         sizes["batch"] = settings.n_filters
-    if len(set(sizes.values())) > 1:
-        counts = ", ".join(f"{name} has {size}" for name, size in sizes.items())
-        raise ValueError(f"The numbers of filters disagree: {counts}. Give each one value for every filter.")
-    batch = next(iter(sizes.values()), None)
+    batch = agreed_count(sizes, "filters")
     record, levels = _read_record(record), _read_quantiles(quantiles)
     # An angle's quantiles are taken about its mean.
-    moments = 3 if "cov" in record else 2 if "var" in record else int("mean" in record or levels is not None)
+    means = "mean" in record or levels is not None
+    moments = COVARIANCE if "cov" in record else VARIANCE if "var" in record else MEAN if means else NO_MOMENTS
     history = "history" in record or levels is not None
     return Options(
+        model,
         replace(settings, n_filters=batch or 1, moments=moments, history=history),
         batch,
         varied,
@@ -117,10 +149,12 @@ def read_varied(model: Any, vary: Any, keyword: str = "vary") -> dict[str, np.nd
     return varied
 
 
-def one_of(value: Any, name: str, known: Sequence[str]) -> str:
-    if not isinstance(value, str) or value not in known:
-        raise ValueError(f"{name} is {value!r}. Pass one of {', '.join(map(repr, known))}.")
-    return value
+def agreed_count(sizes: dict[str, int], what: str) -> int | None:
+    """The number of filters, chains or starts, which each argument in `sizes` must give alike; None if none does."""
+    if len(set(sizes.values())) > 1:
+        counts = ", ".join(f"{name} has {size}" for name, size in sizes.items())
+        raise ValueError(f"The numbers of {what} disagree: {counts}. Give each one value for every {what[:-1]}.")
+    return next(iter(sizes.values()), None)
 
 
 def _read_dtype(dtype: Any) -> np.dtype:

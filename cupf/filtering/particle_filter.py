@@ -7,24 +7,20 @@ import numpy as np
 
 from cupf import seeds
 from cupf.data.observations import count_steps
-from cupf.data.series import read_series
+from cupf.data.series import Series, read_series
 from cupf.data.timeline import check_steps
-from cupf.device.arrays import current_log_weights, current_particles, device_name
 from cupf.device.cuda import choose
-from cupf.engines.records import blank_records
 from cupf.filtering import saving
-from cupf.filtering import simulate as simulation
 from cupf.filtering.advance import Advancer
-from cupf.filtering.archive import read_archive, write_archive
-from cupf.filtering.compiled import any_marked, met_nan, run_series
-from cupf.filtering.diagnostics import nan_error, warn_of_failures
-from cupf.filtering.distributed import run_shared
-from cupf.filtering.options import FILTERING, read_options
-from cupf.filtering.plans import Planner, require_same_state
-from cupf.filtering.position import Position
-from cupf.filtering.smoothing import smooth as smoothing
-from cupf.filtering.summaries import Quantiles, make_result, shaped
-from cupf.results.filter import Paths, Result
+from cupf.filtering.diagnostics import any_step, warn_of_failures
+from cupf.filtering.distributed import run_sharded
+from cupf.filtering.matching import FilterCache
+from cupf.filtering.options import read_options
+from cupf.filtering.position import FilterPosition, require_same_state
+from cupf.filtering.simulate import forecast
+from cupf.filtering.smoothing.smooth import Smoother
+from cupf.filtering.summaries import filter_series
+from cupf.results.filter import Paths, Result, Smoothed
 from cupf.results.tables import Described, extent
 from cupf.tracer.attributes import snapshot
 
@@ -55,37 +51,38 @@ class ParticleFilter(Described):
         device: str = "auto",
         on_nan: str = "raise",
     ) -> None:
-        self._model = snapshot(model)
         self._options = read_options(
-            self._model, n_particles, batch=batch, vary=vary, t0=t0, seed=seed, record=record, quantiles=quantiles,
+            snapshot(model), n_particles, batch=batch, vary=vary, t0=t0, seed=seed, record=record, quantiles=quantiles,
             resampling=resampling, ess_threshold=ess_threshold, dtype=dtype, on_nan=on_nan,
         )  # fmt: skip
-        self._planner = Planner(self._model, self._options, choose(device))
-        self._device, self._asked_device = device_name(device, self._planner.device_index), device
+        self._device, self._asked_device = choose(device), device
+        self._cache = FilterCache(self._options, self._device)
         self._position = self._start()
-        self._advancer = Advancer(self._model, self._options, self._position.seed)
+        self._advancer = Advancer(self._options, self._position.seed)
 
     def run(
         self, y: Any, *, times: Any = None, inputs: Any = None, progress: bool | None = None, executor: Any = None
     ) -> Result:
         """Filters a series, time first, from the initial distribution. NaN in `y` means missing.
 
-        `executor`, a Dask Client or a concurrent.futures executor, shares out the batch. No particles come back.
+        `executor`, a Dask Client or a concurrent.futures executor, runs the batch in shards. No particles come back.
         """
         start = self._start()
         if executor is None or not count_steps(y):
-            return self._filter(start, y, times, inputs, progress, False)
-        result = run_shared(self._planner, self._asked_device, start.seed, y, times, inputs, executor, progress)
+            return self._filter(start, y, times, inputs, progress)
+        series = self._read(start, y, times, inputs, single=False, defer=False)
+        result = run_sharded(self._options, self._asked_device, series, start.seed, executor, progress)
+        warn_of_failures(self._options, series, np.atleast_1d(result.failed_at), stacklevel=2)
         self._position = start._replace(on_workers=np.array(result.log_likelihood, ndmin=1))
         return result
 
     def extend(self, y: Any, *, times: Any = None, inputs: Any = None, progress: bool | None = None) -> Result:
         """Goes on with more observations."""
-        return self._filter(self._here(), y, times, inputs, progress, False)
+        return self._filter(self._here(), y, times, inputs, progress)
 
     def step(self, y: Any, *, time: float | None = None, inputs: Any = None) -> Result:
         """Goes on with one observation. Neither the arguments nor the result have a time axis."""
-        return self._filter(self._here(), y, time, inputs, False, True)
+        return self._filter(self._here(), y, time, inputs, progress=False, single=True)
 
     def advance(
         self,
@@ -118,8 +115,8 @@ class ParticleFilter(Described):
     ) -> Paths:
         """Draws `.states` and `.observations`, (n_paths, T, ...), from now on. The filter stays as it was."""
         start = self._here() if seed is None else self._here()._replace(seed=seeds.checked_seed(seed))
-        where = self._planner.device_index, self._device
-        return simulation.forecast(self._model, self._options, start, *where, n_steps, times, inputs, n_paths, progress)
+        future = {"n_steps": n_steps, "times": times, "inputs": inputs}
+        return forecast(self._options, self._device, start, **future, n_paths=n_paths, progress=progress)
 
     def smooth(
         self,
@@ -131,18 +128,18 @@ class ParticleFilter(Described):
         inputs: Any = None,
         n_candidates: int = 16,
         progress: bool | None = None,
-    ) -> smoothing.Smoothed:
+    ) -> Smoothed:
         """Draws `.states`, (n_paths, T, ...), given all of `y`, with `.mean` and `.var`. The filter stays as it was.
 
         `method` is "backward", which tries `n_candidates` other parents at each step of a path, or "ancestors";
         "auto" takes the first where the transition has a density.
         """
-        where, paths = (self._planner.device_index, self._device), (n_paths, method, n_candidates)
-        return smoothing.smooth(self._model, self._options, *where, y, times, inputs, *paths, progress)
+        smoother = Smoother(self._options, self._device, n_paths, method, n_candidates)
+        return smoother.smooth(y, times, inputs, progress)
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the filter, but not its model, to exactly that path. A failure leaves any older file intact."""
-        write_archive(path, *saving.contents(self._planner, self._here(), self._advancer))
+        saving.write_archive(path, *saving.contents(self._options, self._device, self._here(), self._advancer))
 
     @classmethod
     def load(
@@ -152,14 +149,14 @@ class ParticleFilter(Described):
 
         With `check_attributes=False` it goes on under a model whose attributes have other values.
         """
-        saved, loaded = saving.Saved(path, *read_archive(path)), cls.__new__(cls)
+        saved, loaded = saving.Saved(path, *saving.read_archive(path)), cls.__new__(cls)
         loaded._restore(saved, model, saved.device if device is None else device, check_attributes)
         return loaded
 
     def __getstate__(self) -> tuple:
         """Pickles and copies hold what `save` writes, since an engine holds a GPU's kernels and addresses."""
-        contents = saving.contents(self._planner, self._position, self._advancer)
-        return self._model, self._asked_device, contents, self._position.on_workers
+        contents = saving.contents(self._options, self._device, self._position, self._advancer)
+        return self._options.model, self._asked_device, contents, self._position.on_workers
 
     def __setstate__(self, state: tuple) -> None:
         model, device, contents, on_workers = state
@@ -168,46 +165,42 @@ class ParticleFilter(Described):
 
     def _restore(self, saved: saving.Saved, model: Any, device: str, check_attributes: bool) -> None:
         ParticleFilter.__init__(self, model, **saved.keywords, device=device)
-        self._position = saved.position(self._planner, check_attributes)
-        self._advancer = Advancer(self._model, self._options, *saved.advancing)
+        self._position = saved.position(self._options, self._device, check_attributes)
+        self._advancer = Advancer(self._options, *saved.advancing)
 
     @property
     def device(self) -> str:
         """Where it runs: "cpu", "cuda", or "cuda:1" for a GPU by its number."""
-        return self._device
+        return self._device.name
 
     @property
     def particles(self) -> Any:
         """A copy of the particles, (P, ...) or a dict of those, on the device. None before the first observation."""
-        cloud, plan = self._here().cloud, self._position.plan
-        if cloud is None or plan is None:
-            return None
-        return shaped(plan.program.layout, self._batched(current_particles(cloud)))
+        here = self._here()
+        return None if here.compiled is None else here.compiled.program.layout.split(self._batched(here.particles()))
 
     @property
     def log_weights(self) -> Any:
         """The particles' normalised log-weights, (P,), on the device. None before the first observation."""
-        cloud, plan = self._here().cloud, self._position.plan
-        if cloud is None or plan is None:
-            return None
-        return self._batched(current_log_weights(cloud, plan.engine.log_base))
+        here = self._here()
+        return None if here.compiled is None else self._batched(here.log_weights())
 
     @property
     def log_likelihood(self) -> Any:
         """Of every observation since the start, in float64."""
         if self._position.on_workers is not None:
             return self._batched(self._position.on_workers.copy())
-        cloud, n_filters = self._position.cloud, self._options.settings.n_filters
-        return self._batched(np.zeros(n_filters) if cloud is None else cloud.log_likelihood.copy())
+        state, n_filters = self._position.state, self._options.settings.n_filters
+        return self._batched(np.zeros(n_filters) if state is None else state.log_likelihood.copy())
 
     def _facts(self) -> dict[str, Any]:
         settings, steps = self._options.settings, self._position.steps
         return {
-            "model": type(self._model).__name__,
+            "model": type(self._options.model).__name__,
             "n_particles": settings.n_particles,
             "batch": self._options.batch,
             "dtype": settings.dtype,
-            "device": self._device,
+            "device": self._device.name,
             "steps": steps,
             "log_likelihood": extent(self.log_likelihood) if steps else None,
         }
@@ -215,7 +208,7 @@ class ParticleFilter(Described):
     def _batched(self, array: Any) -> Any:
         return array[0] if self._options.batch is None else array
 
-    def _here(self) -> Position:
+    def _here(self) -> FilterPosition:
         if self._position.on_workers is not None:
             raise RuntimeError(
                 "The last run was on an executor, and its particles stayed on the workers. To extend, step, forecast, "
@@ -223,39 +216,30 @@ class ParticleFilter(Described):
             )
         return self._position
 
-    def _start(self) -> Position:
-        return Position(seeds.checked_seed(self._options.seed), self._options.t0)
+    def _start(self) -> FilterPosition:
+        return FilterPosition(seeds.checked_seed(self._options.seed), self._options.t0)
 
-    def _filter(self, start: Position, y: Any, times: Any, inputs: Any, progress: bool | None, single: bool) -> Result:
-        options = self._options
+    def _read(self, start: FilterPosition, y: Any, times: Any, inputs: Any, single: bool, defer: bool) -> Series:
         if not single:  # what is too long is refused before y is copied
             n_steps = count_steps(y)
             check_steps(start.steps + n_steps)
-            self._planner.require_room(n_steps)
-        series = read_series(
-            y, times, inputs, previous_time=start.time, first_step=start.steps, n_filters=options.batch,
-            earlier_gaps=start.gap_range, single=single, defer=True,
+            self._options.require_room(n_steps)
+        return read_series(
+            y, times, inputs, previous_time=start.time, first_step=start.steps, n_filters=self._options.batch,
+            earlier_gaps=start.gap_range, single=single, defer=defer,
         )  # fmt: skip
-        if start.plan is not None:
-            start.plan.resume(series)
-        plan, n_steps = self._planner.plan(series), len(series)
-        if start.plan is not None and start.plan is not plan:
-            require_same_state(start.plan.program.layout, plan.program.layout, "Give the inputs the shapes they had.")
-        quantiles = None if options.quantiles is None else Quantiles(options, plan.program, n_steps)
-        if n_steps:
-            cloud, records = run_series(
-                plan.engine, plan.program, series, plan.constants, seeds.key(start.seed, FILTERING), start.cloud,
-                progress=progress, digest=None if quantiles is None else quantiles.digest,
-            )  # fmt: skip
-            if met_nan(records):
-                raise nan_error(self._model, options, plan.program, series, records.nan_at)
-            timeline = series.timeline
-            end = Position(start.seed, timeline.edges.item(-1), start.steps + n_steps, timeline.gap_range, cloud, plan)
-        else:
-            end, records = start, blank_records(options.settings, plan.program, 0)
-        failed_at = np.full(options.settings.n_filters, -1) if end.cloud is None else end.cloud.failed_at
-        if any_marked(failed_at):
-            warn_of_failures(options, series, failed_at, stacklevel=3)
-        result = make_result(options, plan, series, records, quantiles, failed_at, start.seed, self._device, single)
+
+    def _filter(
+        self, start: FilterPosition, y: Any, times: Any, inputs: Any, progress: bool | None, single: bool = False
+    ) -> Result:
+        series = self._read(start, y, times, inputs, single, defer=True)
+        if start.compiled is not None:
+            series.go_on_from(start.compiled.program)
+        compiled = self._cache.compiled_for(series)
+        if start.compiled is not None and start.compiled is not compiled:
+            require_same_state(start.compiled.program.layout, compiled.program.layout)
+        result, end = filter_series(compiled, series, start, progress)
+        if end.state is not None and any_step(end.state.failed_at):
+            warn_of_failures(self._options, series, end.state.failed_at, stacklevel=3)
         self._position = end
         return result

@@ -1,21 +1,59 @@
-"""Where a filter has got to."""
+"""Where a filter has got to, and its particles and weights as a user sees them."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cupf.data.timeline import NO_GAPS, GapRange
-from cupf.engines.base import Cloud
-from cupf.filtering.plans import Plan
+from cupf.device.arrays import array_module, device_of
+from cupf.engines.base import FilterState
+from cupf.filtering.compiled import CompiledFilter
+from cupf.layout import Layout
 
 
-class Position(NamedTuple):
+class FilterPosition(NamedTuple):
     """Never changed: a call that succeeds replaces it whole, so any exception leaves the filter as it was."""
 
     seed: int
     time: float | None  # of the last observation, or t0; None if there is neither
     steps: int = 0
     gap_range: GapRange = NO_GAPS
-    cloud: Cloud | None = None  # None before the first observation
-    plan: Plan | None = None  # that made the cloud
-    on_workers: np.ndarray | None = None  # (B,) log-likelihoods, after a run that left no cloud here
+    state: FilterState | None = None  # None before the first observation
+    compiled: CompiledFilter | None = None  # that made the state
+    on_workers: np.ndarray | None = None  # (B,) log-likelihoods, after a run that left no state here
+
+    def particles(self) -> Any:
+        """A (B, P, D) copy; NaN for a filter that has failed."""
+        assert self.state is not None
+        with device_of(self.state.particles):
+            return self._nan_if_failed(self.state.particles.copy())
+
+    @np.errstate(all="ignore")
+    def log_weights(self) -> Any:
+        """(B, P) normalised natural logarithms; NaN for a filter that has failed."""
+        assert self.state is not None and self.compiled is not None
+        given, xp = self.state.log_weights, array_module(self.state.log_weights)
+        with device_of(given):
+            logs = given.astype(np.float64) * math.log(self.compiled.engine.log_base)
+            logs -= logs.max(axis=1, keepdims=True)
+            # Fixed-point sums are exact in any order, so the bits do not depend on the size of the batch.
+            scaled = xp.exp(logs) * 2.0**32
+            whole = scaled.astype(np.int64)
+            rest = ((scaled - whole) * 2.0**32).astype(np.int64)
+            logs -= xp.log((whole.sum(axis=1, keepdims=True) + rest.sum(axis=1, keepdims=True) * 2.0**-32) * 2.0**-32)
+            return self._nan_if_failed(logs).astype(given.dtype, copy=False)
+
+    def _nan_if_failed(self, array: Any) -> Any:
+        assert self.state is not None
+        if (failed := self.state.failed_at >= 0).any():
+            array[array_module(array).asarray(failed)] = np.nan
+        return array
+
+
+def require_same_state(before: Layout, now: Layout, remedy: str = "Give the inputs the shapes they had.") -> None:
+    if before != now:
+        raise ValueError(
+            f"The filter's particles hold {', '.join(before.labels)}, but this model's state is "
+            f"{', '.join(now.labels)}. {remedy}"
+        )

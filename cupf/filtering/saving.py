@@ -1,41 +1,54 @@
-"""What a saved filter holds, and the checks that it goes through on the way back. docs/saving.md has the format."""
+"""What a saved filter holds, and the checks that it goes through on the way back. docs/saving.md has the format.
+
+The file is a versioned .npz of a JSON header and plain arrays. It holds no pickle, and is written atomically.
+"""
 
 import hashlib
+import json
 import math
 import os
+import secrets
+import shutil
+import zipfile
+import zlib
 from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cupf.data.timeline import NO_GAPS
-from cupf.device.arrays import placed
-from cupf.device.cuda import to_host
-from cupf.engines.base import Cloud
+from cupf.device.arrays import to_host
+from cupf.device.cuda import Device
+from cupf.engines.base import FilterState, state_specs
 from cupf.engines.numpy.random import STREAM_WORDS
 from cupf.errors import ObservationShapeError
 from cupf.filtering.advance import Advancer
-from cupf.filtering.archive import damaged
-from cupf.filtering.options import Options
-from cupf.filtering.plans import Plan, Planner, require_same_state
-from cupf.filtering.position import Position
+from cupf.filtering.compiled import CompiledFilter
+from cupf.filtering.options import Options, varied_of
+from cupf.filtering.position import FilterPosition, require_same_state
+from cupf.ir.program import Signature
 from cupf.layout import Layout
-from cupf.tracer.attributes import parameters
-from cupf.tracer.signature import Signature
-from cupf.tracer.trace import trace_filter
+from cupf.tracer import trace_filter
+from cupf.tracer.attributes import public_attributes
 
 _SPELT_OUT = 16  # a larger array is known by its digest
 _SAME_MODEL = "Pass the model that the filter was saved with."
+FORMAT = 1
+_KIND = "cupf.ParticleFilter"
 
 
-def contents(planner: Planner, position: Position, advancer: Advancer) -> tuple[dict[str, Any], dict[str, Any]]:
+def contents(
+    options: Options, device: Device, position: FilterPosition, advancer: Advancer
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """The header, and the arrays on the host."""
-    options, cloud, plan = planner.options, position.cloud, position.plan
+    state, compiled = position.state, position.compiled
     header = {
         "options": _keywords(options),
         "varied": list(options.varied),
-        "device": "cpu" if planner.device_index is None else "cuda",
-        "attributes": _described(parameters(planner.model), leave_out=options.varied),
+        "device": "cpu" if device.index is None else "cuda",
+        "attributes": _described(public_attributes(options.model), leave_out=options.varied),
         "seed": position.seed,
         "time": position.time,
         "steps": position.steps,
@@ -43,10 +56,11 @@ def contents(planner: Planner, position: Position, advancer: Advancer) -> tuple[
         "advance": {"seed": advancer.seed, "calls": advancer.calls},
     }
     arrays = {f"varied_{k}": values for k, values in enumerate(options.varied.values())}
-    if cloud is not None and plan is not None:
-        layouts = {"state": vars(plan.program.layout), "observed": vars(plan.signature.observed)}
-        header["cloud"] = {**layouts, "inputs": plan.signature.inputs, "log_base": plan.engine.log_base}
-        arrays |= {name: to_host(array) for name, array in cloud._asdict().items() if array is not None}
+    if state is not None and compiled is not None:
+        signature: Any = compiled.program.signature
+        layouts = {"state": asdict(compiled.program.layout), "observed": asdict(signature.observed)}
+        header["cloud"] = {**layouts, "inputs": signature.inputs, "log_base": compiled.engine.log_base}
+        arrays |= {name: to_host(array) for name, array in state._asdict().items() if array is not None}
     return header, arrays
 
 
@@ -62,31 +76,31 @@ class Saved:
             self.advancing = header["advance"]["seed"], header["advance"]["calls"]
             self._attributes = header["attributes"]
             gap_range = _tuples(header["gap_range"]) or NO_GAPS
-            self._position = Position(header["seed"], header["time"], header["steps"], gap_range)
+            self._position = FilterPosition(header["seed"], header["time"], header["steps"], gap_range)
             if header["steps"]:
                 cloud = header["cloud"]
                 self._state, self._observed = _layout(cloud["state"]), _layout(cloud["observed"])
                 self._inputs, self._log_base = _tuples(cloud["inputs"]), cloud["log_base"]
         except (KeyError, TypeError) as error:
-            raise damaged(path, f"it lacks {error}") from None
+            raise _damaged(path, f"it lacks {error}") from None
 
-    def position(self, planner: Planner, check_attributes: bool) -> Position:
-        """Where the filter had got to, on the planner's device."""
+    def position(self, options: Options, device: Device, check_attributes: bool) -> FilterPosition:
+        """Where the filter had got to, on that device."""
         if check_attributes:
-            self._check_attributes(planner.model)
+            self._check_attributes(options.model)
         if not self._position.steps:
             return self._position
-        signature = Signature(self._observed, self._inputs, planner.options.varied_shapes)
+        signature = Signature(self._observed, self._inputs, varied_of(options.varied))
         try:
-            program = trace_filter(planner.model, signature)
+            program = trace_filter(options.model, signature)
         except ObservationShapeError as error:
             raise ValueError(f"This model does not observe what the saved filter did. {_SAME_MODEL}") from error
         require_same_state(self._state, program.layout, _SAME_MODEL)
-        plan = planner.plan_for(signature, program)
-        return self._position._replace(cloud=self._cloud(planner, plan), plan=plan)
+        compiled = CompiledFilter(options, program, device)
+        return self._position._replace(state=self._filter_state(compiled), compiled=compiled)
 
     def _check_attributes(self, model: Any) -> None:
-        now = _described(parameters(model))
+        now = _described(public_attributes(model))
         changed = [
             f"{name} was {was}, and is {now.get(name, 'absent')}"
             for name, was in self._attributes.items()
@@ -98,26 +112,25 @@ class Saved:
                 "values, pass check_attributes=False."
             )
 
-    def _cloud(self, planner: Planner, plan: Plan) -> Cloud:
-        settings, index = planner.options.settings, planner.device_index
-        shape = (settings.n_filters, settings.n_particles, plan.program.n_states)
-        particles = self._array("particles", shape, settings.dtype)
-        log_weights = self._array("log_weights", shape[:2], settings.dtype)
-        failed_at = self._array("failed_at", shape[:1], np.int64)
-        if self._log_base != plan.engine.log_base:
+    def _filter_state(self, compiled: CompiledFilter) -> FilterState:
+        settings, device, log_base = compiled.options.settings, compiled.device, compiled.engine.log_base
+        specs = state_specs(settings, compiled.program.n_states)
+        particles, log_weights = (self._array(name, *spec) for name, spec in specs.items())
+        failed_at = self._array("failed_at", (settings.n_filters,), np.int64)
+        if self._log_base != log_base:
             log_weights[failed_at < 0] -= log_weights[failed_at < 0].max(axis=1, keepdims=True)
-            log_weights *= math.log(self._log_base, plan.engine.log_base)
+            log_weights *= math.log(self._log_base, log_base)
         particles[failed_at >= 0], log_weights[failed_at >= 0] = 0, -np.inf
         streams = None
-        if index is None and "streams" in self._arrays:
-            streams = self._array("streams", (shape[0], STREAM_WORDS), np.uint64)
-        log_likelihood = self._array("log_likelihood", shape[:1], np.float64)
-        return Cloud(placed(particles, index), placed(log_weights, index), log_likelihood, failed_at, streams)
+        if compiled.engine_name == "numpy" and "streams" in self._arrays:
+            streams = self._array("streams", (settings.n_filters, STREAM_WORDS), np.uint64)
+        log_likelihood = self._array("log_likelihood", (settings.n_filters,), np.float64)
+        return FilterState(device.put(particles), device.put(log_weights), log_likelihood, failed_at, streams)
 
     def _array(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         array = self._arrays.get(name)
         if array is None or array.shape != shape or array.dtype.name != np.dtype(dtype).name:
-            raise damaged(self._path, f"it lacks {name} of shape {shape} in {np.dtype(dtype)}")
+            raise _damaged(self._path, f"it lacks {name} of shape {shape} in {np.dtype(dtype)}")
         return np.array(array, dtype, order="C")  # a copy: `copy.copy` passes the first filter's own
 
 
@@ -172,3 +185,52 @@ def _layout(fields: dict[str, Any]) -> Layout:
 
 def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def write_archive(path: str | os.PathLike, header: dict[str, Any], arrays: dict[str, Any]) -> None:
+    text = json.dumps({"kind": _KIND, "format": FORMAT, **header}, default=_plain)
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".cupf-{secrets.token_hex(8)}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            if target.is_file():
+                shutil.copymode(target, draft)  # a private file stays private
+            np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None  # the draft's name would mean nothing
+    finally:
+        if os.path.exists(draft):
+            draft.unlink()
+
+
+def read_archive(path: str | os.PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    with open(path, "rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                header = json.loads(archive["header"].tobytes())
+                if header["kind"] != _KIND:
+                    raise ValueError(f"it holds a {header['kind']}")
+                if header["format"] <= FORMAT:
+                    return header, {name: archive[name] for name in archive.files}
+        except (zipfile.BadZipFile, zlib.error, OSError, EOFError, KeyError, TypeError, ValueError) as error:
+            raise _damaged(path, error) from None
+    raise ValueError(
+        f"{os.fspath(path)} was saved in format {header['format']} by a newer version of cupf, and this one reads "
+        f"up to format {FORMAT}. Upgrade cupf."
+    )
+
+
+def _damaged(path: str | os.PathLike, cause: object) -> ValueError:
+    return ValueError(
+        f"{os.fspath(path)} is cut off, damaged, or not a saved filter ({cause}). Pass a whole file that "
+        "ParticleFilter.save wrote."
+    )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"The name {value!r} cannot be saved. Name states, channels and inputs with text or numbers.")

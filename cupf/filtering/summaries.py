@@ -1,51 +1,85 @@
-"""Turns an engine's records into a result, shaped as the user's state is."""
+"""Runs a filter for its user, and turns what the engine gave into a Result, shaped as the user's state is."""
 
-import math
 from typing import Any
 
 import numpy as np
 
+from cupf import seeds
 from cupf.data.series import Series
-from cupf.device.cuda import array_module, to_host
-from cupf.engines.base import Records
+from cupf.device.arrays import array_module, device_of, to_host
+from cupf.engines.base import StepResults, blank_results
+from cupf.filtering.compiled import CompiledFilter
 from cupf.filtering.options import Options
-from cupf.filtering.plans import Plan
+from cupf.filtering.position import FilterPosition
 from cupf.ir.program import Program
-from cupf.layout import Layout
-from cupf.ops.arguments import device_of
 from cupf.ops.quantiles import weighted_quantiles
 from cupf.results.circular import circular_covariance, circular_mean, circular_variance
 from cupf.results.filter import History, Result
+from cupf.seeds import FILTERING
 
 _ALL = slice(None)
 
 
-class Quantiles:
+def filter_series(
+    compiled: CompiledFilter, series: Series, start: FilterPosition, progress: bool | None
+) -> tuple[Result, FilterPosition]:
+    """The result of going on from `start`, and where the filter has then got to."""
+    options, program, n_steps = compiled.options, compiled.program, len(series)
+    quantiles = None if options.quantiles is None else _Quantiles(options, program, n_steps)
+    if n_steps:
+        key, on_span = seeds.key(start.seed, FILTERING), None if quantiles is None else quantiles.on_span
+        state, results = compiled.run(series, key, start.state, on_span=on_span, progress=progress)
+        edges, gap_range, _ = series.timeline
+        end = FilterPosition(start.seed, edges.item(-1), start.steps + n_steps, gap_range, state, compiled)
+    else:
+        end, results = start, blank_results(options.settings, program, 0)
+
+    # Without a batch there is no axis of filters, and `step` has no axis of time.
+    single = series.y is not None and series.y.single
+    filters = 0 if options.batch is None else _ALL
+    at, split = (filters, 0 if single else _ALL), program.layout.split
+    failed_at = np.full(options.settings.n_filters, -1) if end.state is None else end.state.failed_at
+    mean, var, cov = _moments(results, program.angles, options.record)
+    history = None
+    if "history" in options.record:
+        history = History(split(results.particles[at]), results.log_weights[at], results.ancestors[at])
+    result = Result(  # by position, since so many keywords would show in `step`
+        results.log_likelihood[filters], results.increments[at], results.ess[at], results.resampled[at],
+        series.timeline.edges[1] if single else series.times,
+        failed_at[0] if options.batch is None else failed_at.copy(),
+        None if results.dropped is None else results.dropped[at],
+        None if mean is None else split(mean[at]),
+        None if var is None else split(var[at]),
+        None if cov is None else cov[at],
+        None if quantiles is None else split(quantiles.values[at]),
+        history, start.seed, compiled.device.name, series.index, program.layout.labels, options.quantiles,
+    )  # fmt: skip
+    return result, end
+
+
+class _Quantiles:
     """Takes the quantiles of each span's history where it lies, and lets the history go unless it is recorded."""
 
     def __init__(self, options: Options, program: Program, n_steps: int) -> None:
         assert options.quantiles is not None
         settings, self._levels, self._angles = options.settings, options.quantiles, program.angles
         self._keeps_history = "history" in options.record
-        self._done = 0
         self.values = np.empty((settings.n_filters, n_steps, len(self._levels), program.n_states), settings.dtype)
 
-    def digest(self, records: Records) -> Records:
-        n_filters, n_steps, n_particles, size = records.particles.shape
-        with device_of(records.particles):
-            particles, centres = self._about_centres(records) if self._angles else (records.particles, 0)
-            rows = particles.reshape(-1, n_particles, size), records.log_weights.reshape(-1, n_particles)
+    def on_span(self, results: StepResults, steps: slice) -> StepResults:
+        n_filters, n_steps, n_particles, size = results.particles.shape
+        with device_of(results.particles):
+            particles, centres = self._about_centres(results) if self._angles else (results.particles, 0)
+            rows = particles.reshape(-1, n_particles, size), results.log_weights.reshape(-1, n_particles)
             found = to_host(weighted_quantiles(*rows, self._levels))
-        self.values[:, self._done : self._done + n_steps] = found.reshape(n_filters, n_steps, -1, size) + centres
-        self._done += n_steps
-        return records if self._keeps_history else records._replace(particles=None, log_weights=None, ancestors=None)
+        self.values[:, steps] = found.reshape(n_filters, n_steps, -1, size) + centres
+        return results if self._keeps_history else results.without_history()
 
     @np.errstate(invalid="ignore")
-    def _about_centres(self, records: Records) -> tuple[Any, np.ndarray]:
+    def _about_centres(self, results: StepResults) -> tuple[Any, np.ndarray]:
         """The particles with each angle as its turn from the circular mean, and those means, (B, steps, 1, D)."""
-        assert records.mean is not None
-        xp, particles = array_module(records.particles), records.particles.copy()
-        means = circular_mean(records.mean, self._angles)[:, :, None]
+        xp, particles = array_module(results.particles), results.particles.copy()
+        means = circular_mean(results.mean, self._angles)[:, :, None]
         centres = np.zeros(means.shape, particles.dtype)
         for angle in self._angles:
             centres[..., angle] = means[..., angle]
@@ -54,69 +88,14 @@ class Quantiles:
         return particles, centres
 
 
-def shaped(layout: Layout, flat: Any) -> Any:
-    """`Layout.split`, quick enough for `step`, and giving scalars where no axis is left."""
-    parts, start = [], 0
-    for shape in layout.shapes:
-        size = math.prod(shape)
-        if not shape:
-            parts.append(flat[start] if flat.ndim == 1 else flat[..., start])
-        else:
-            part = flat if size == flat.shape[-1] else flat[..., start : start + size]
-            parts.append(part if len(shape) == 1 else part.reshape(flat.shape[:-1] + shape))
-        start += size
-    return parts[0] if layout.names is None else dict(zip(layout.names, parts, strict=True))
-
-
-def make_result(
-    options: Options,
-    plan: Plan,
-    series: Series,
-    records: Records,
-    quantiles: Quantiles | None,
-    failed_at: np.ndarray,
-    seed: int,
-    device: str,
-    single: bool,
-) -> Result:
-    """`single` drops the time axis."""
-    filters, steps = 0 if options.batch is None else _ALL, 0 if single else _ALL
-    at, layout = (filters, steps), plan.program.layout
-    mean, var, cov = _moments(records, plan.program.angles, options.record)
-    history = None
-    if "history" in options.record:
-        history = History(shaped(layout, records.particles[at]), records.log_weights[at], records.ancestors[at])
-    return Result(
-        records.log_likelihood[filters],
-        records.increments[at],
-        records.ess[at],
-        records.resampled[at],
-        series.timeline.edges[1] if single else series.times,
-        failed_at[0] if options.batch is None else failed_at.copy(),
-        None if records.dropped is None else records.dropped[at],
-        None if mean is None else shaped(layout, mean[at]),
-        None if var is None else shaped(layout, var[at]),
-        None if cov is None else cov[at],
-        None if quantiles is None else shaped(layout, quantiles.values[at]),
-        history,
-        seed,
-        device,
-        series.index,
-        plan.state_names,
-        options.quantiles,
-    )
-
-
-def _moments(records: Records, angles: tuple[int, ...], record: tuple[str, ...]) -> tuple[Any, Any, Any]:
+def _moments(results: StepResults, angles: tuple[int, ...], record: tuple[str, ...]) -> tuple[Any, Any, Any]:
     """The state's mean, variance and covariance, each None unless it is recorded."""
-    mean: Any = records.mean
-    var: Any = records.spread
-    cov = None
+    mean = var = cov = None
+    if "mean" in record:
+        mean = circular_mean(results.mean, angles) if angles else results.mean
+    if "var" in record:
+        var = results.variance.diagonal(axis1=2, axis2=3).copy() if "cov" in record else results.variance
+        var = circular_variance(var, angles) if angles else var
     if "cov" in record:
-        cov = circular_covariance(mean, var, angles) if angles else var
-        var = var.diagonal(axis1=2, axis2=3).copy() if "var" in record else None
-    if "var" not in record:
-        var = None
-    elif angles:
-        var = circular_variance(var, angles)
-    return None if "mean" not in record else circular_mean(mean, angles) if angles else mean, var, cov
+        cov = circular_covariance(results.mean, results.variance, angles) if angles else results.variance
+    return mean, var, cov

@@ -1,14 +1,27 @@
-"""Reads `priors`, and gives their density on the free scale."""
+"""Reads `priors`, and gives their density on the unconstrained scale."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from cupf.inference.families import Density, arguments_of, family_of
-from cupf.inference.transforms import Space, like_attribute
+from cupf.inference.transforms import Parameters, like_attribute
 from cupf.layout import Shape
 from cupf.tracer.attributes import attribute_shape
+
+# The commonest log-densities, without constants and only within the support. SciPy's checks of its arguments would
+# take a third of `pmmh`'s time on the host.
+_STANDARD: dict[str | None, Callable[..., np.ndarray]] = {
+    "norm": lambda z: -z * z / 2,
+    "halfnorm": lambda z: -z * z / 2,
+    "truncnorm": lambda z, a, b: -z * z / 2,
+    "lognorm": lambda z, s: -np.log(z) - np.square(np.log(z) / s) / 2,
+    "uniform": np.zeros_like,
+    "expon": np.negative,
+    "gamma": lambda z, a: (a - 1) * np.log(z) - z,
+    "invgamma": lambda z, a: -(a + 1) * np.log(z) - 1 / z,
+    "beta": lambda z, a, b: (a - 1) * np.log(z) + (b - 1) * np.log1p(-z),
+}
 
 
 class Priors:
@@ -21,22 +34,26 @@ class Priors:
                 "as {'sigma': scipy.stats.gamma(2)}."
             )
         self._priors = dict(priors)
-        self.space = Space({k: _support(v, attribute_shape(model, k), f"priors[{k!r}]") for k, v in priors.items()})
-        self._densities = {name: Density(prior) for name, prior in priors.items()}
+        self.parameters = Parameters(
+            {k: _support(v, attribute_shape(model, k), f"priors[{k!r}]") for k, v in priors.items()}
+        )
+        self._densities = {name: _Density(prior) for name, prior in priors.items()}
 
     @np.errstate(all="ignore")
-    def log_density(self, free: np.ndarray, values: dict[str, np.ndarray]) -> np.ndarray:
-        """Of (n, d) free points, whose natural values are `values`, up to a constant; -inf where it is not finite."""
-        total = self.space.log_jacobian(free)
+    def log_density(self, unconstrained: np.ndarray, values: dict[str, np.ndarray]) -> np.ndarray:
+        """Of (n, d) unconstrained points, whose attributes are `values`, up to a constant; -inf if not finite."""
+        total = self.parameters.log_jacobian(unconstrained)
         for name, density in self._densities.items():
-            total = total + np.reshape(density(values[name]), (len(free), -1)).sum(axis=1)
+            total = total + np.reshape(density(values[name]), (len(unconstrained), -1)).sum(axis=1)
         return np.where(np.isfinite(total), total, -np.inf)
 
     def spread(self) -> np.ndarray:
-        """The distance between each value's quartiles, on the free scale."""
-        shapes = dict(zip(self.space.names, self.space.layout.shapes, strict=True))
+        """The distance between each value's quartiles, on the unconstrained scale."""
+        shapes = dict(zip(self.parameters.names, self.parameters.layout.shapes, strict=True))
         lower, upper = (
-            self.space.free(self.space.join({k: _quartile(v, shapes[k], sign) for k, v in self._priors.items()}))
+            self.parameters.unconstrained(
+                self.parameters.join({k: _quartile(v, shapes[k], sign) for k, v in self._priors.items()})
+            )
             for sign in (-1, 1)
         )
         with np.errstate(invalid="ignore"):
@@ -72,9 +89,9 @@ def _is_continuous(prior: Any) -> bool:
 
 
 def _ends(prior: Any) -> tuple[Any, Any]:
-    if family_of(prior) != "vonmises":
+    if _family_of(prior) != "vonmises":
         return prior.support()
-    _, loc, scale = arguments_of(prior)  # SciPy repeats its density along the whole line
+    _, loc, scale = _arguments_of(prior)  # SciPy repeats its density along the whole line
     return loc - np.pi * scale, loc + np.pi * scale
 
 
@@ -82,3 +99,30 @@ def _quartile(prior: Any, shape: Shape, sign: int) -> np.ndarray:
     if _is_multivariate(prior):  # only the distance between them counts, and only roughly
         return sign * 0.67 * np.sqrt(np.diag(prior.cov if hasattr(prior, "cov") else prior.shape))
     return np.broadcast_to((prior.ppf if hasattr(prior, "ppf") else prior.icdf)(0.5 + sign / 4), shape)
+
+
+class _Density:
+    """Of a prior: its logarithm, up to a constant."""
+
+    def __init__(self, prior: Any) -> None:
+        self._prior, self._family = prior, _family_of(prior)
+        self._arguments = _arguments_of(prior) if self._family in _STANDARD else []
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        if not self._arguments:
+            return self._prior.logpdf(values)
+        *shapes, loc, scale = self._arguments
+        return _STANDARD[self._family]((values - loc) / scale, *shapes)
+
+
+def _family_of(prior: Any) -> str | None:
+    """The name of a frozen distribution of SciPy's own; None for anything else."""
+    kind = type(getattr(prior, "dist", None))
+    return kind.__name__.removesuffix("_gen") if kind.__module__.startswith("scipy.stats.") else None
+
+
+def _arguments_of(prior: Any) -> list[np.ndarray]:
+    """A frozen distribution's shapes, and then its loc and scale."""
+    names = [*(prior.dist.shapes or "").replace(",", " ").split(), "loc", "scale"]
+    given = {"loc": 0, "scale": 1} | dict(zip(names, prior.args, strict=False)) | prior.kwds
+    return [np.array(given[name], np.float64) for name in names]

@@ -1,4 +1,4 @@
-"""What `pmmh` and `if2` are both given: a model, its data and the filter's keywords."""
+"""What every fit is given: a model, its data and the filter's keywords."""
 
 import copy
 from collections.abc import Mapping
@@ -6,40 +6,42 @@ from dataclasses import dataclass
 from typing import Any
 
 from cupf import seeds
-from cupf.data.coerce import finite_number
 from cupf.data.series import Series, read_series
 from cupf.data.wrappers import PerFilter
-from cupf.engines.base import Settings
-from cupf.inference.transforms import Space
-
-# Purposes for `seeds.key`, clear of the filter's.
-SCATTER, STARTING, SAMPLING, CLIMBING, JUDGING = range(16, 21)
+from cupf.filtering.options import Options
+from cupf.inference.transforms import Parameters
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
     """What stays the same throughout a fit."""
 
-    model: Any
+    options: Options  # of the whole batch, with the model
     series: Series
-    settings: Settings  # of the whole batch
-    space: Space
+    parameters: Parameters
     device: str  # as it was asked for: each worker chooses for itself
     seed: int
+
+    @property
+    def n_filters(self) -> int:
+        return self.options.settings.n_filters
 
     def key(self, *purpose: int) -> int:
         return seeds.key(self.seed, *purpose)
 
+    def step_and_time(self, step: Any) -> str:
+        return f"step {step} (time {self.series.times[step]:.15g})"
 
-def read_data(y: Any, times: Any, inputs: Any, t0: Any) -> Series:
-    """A copy, since the fit keeps it to resume with."""
+
+def read_problem(options: Options, parameters: Parameters, y: Any, times: Any, inputs: Any, device: str) -> Problem:
+    """The series is a copy, since the fit keeps it to resume with."""
     given = [y, *(part for whole in (y, inputs) if isinstance(whole, Mapping) for part in whole.values())]
     if any(isinstance(part, PerFilter) for part in given):
         raise TypeError("A fit cannot take PerFilter: all its chains or starts see the same data. Fit each series.")
-    series = read_series(y, times, inputs, previous_time=None if t0 is None else finite_number(t0, "t0"))
+    series = read_series(y, times, inputs, previous_time=options.t0)
     if not len(series):
         raise ValueError("y is empty, so there is nothing to fit. Pass one observation or more.")
-    return copy.deepcopy(series)
+    return Problem(options, copy.deepcopy(series), parameters, device, seeds.checked_seed(options.seed))
 
 
 def check_other_keywords(keywords: dict[str, Any], function: str, runs: str) -> None:

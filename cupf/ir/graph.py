@@ -1,9 +1,13 @@
 """The operations of one stage, as they are recorded: each once, and none whose result is already known.
 
-Every rewriting here gives NumPy's own result. Those that round differently are in `algebra`, for densities alone.
+Every rewriting here gives NumPy's own result. Those that round differently are for densities alone, in
+`distributions/_algebra.py`.
 """
 
 import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +17,7 @@ from cupf.ir.operations import MATRIX_OPERATIONS, OPERATIONS
 # How often a value changes. Those of the first two levels are "hoisted": float64, and shared by the particles.
 FILTER, STEP, PARTICLE = range(3)
 # A particle's value is a boolean, has the filter's dtype, or is float64 in any filter.
-BOOLEAN, REAL, WIDE = "boolean", "real", "wide"
+BOOLEAN, REAL, DOUBLE = "boolean", "real", "double"
 
 _COMMUTATIVE = {"add", "multiply", "equal", "not_equal", "logical_and", "logical_or"}
 
@@ -21,7 +25,13 @@ _COMMUTATIVE = {"add", "multiply", "equal", "not_equal", "logical_and", "logical
 class Node(NamedTuple):
     """An operation on earlier nodes, or a leaf.
 
-    A "literal" is written into the source, whereas a "constant" is read from a table, so that it may change.
+    These are the leaves, with their `detail`:
+
+    - "literal": a value that is written into the source.
+    - "number": a float that reaches the kernel in a table, so that a new value needs no compiling.
+    - "varied": the name of an attribute that has no one value, and a position in it.
+    - "step_input": a StepInput.
+    - "state", "normal", "uniform": a position among the particle's values, or among the stage's draws of that kind.
     """
 
     op: str
@@ -29,6 +39,14 @@ class Node(NamedTuple):
     level: int
     kind: str = REAL
     detail: Any = None
+
+
+class StepInput(NamedTuple):
+    """One float64 of the series, which a stage reads anew at each step or substep."""
+
+    kind: str  # "t", "dt", "y", "covariate", or "first": 1 at the filter's first step, else 0
+    name: Any = None  # of the covariate
+    position: int = 0  # in the flat row of the covariate, or of the observation as `Signature.observed` lays it out
 
 
 class Tables:
@@ -56,7 +74,7 @@ class Graph:
     def __init__(self, tables: Tables) -> None:
         self.nodes: list[Node] = []
         self.tables = tables
-        self.draws = {"normal": 0, "uniform": 0, "sampler": 0}  # how many there are of each
+        self.draws: Counter[str] = Counter()  # how many there are of each kind
         self._indices: dict[Any, int] = {}
         self._floats: list[Any] = []  # kept alive, since their ids are keys
 
@@ -81,12 +99,12 @@ class Graph:
         if isinstance(value, int | np.integer) or value in (0, 1):
             return self.literal(float(value))
         self._floats.append(value)
-        return self.add(Node("constant", (), FILTER, REAL, float(value)), id(value))
+        return self.add(Node("number", (), FILTER, REAL, float(value)), id(value))
 
     def value(self, index: int) -> float | None:
         """That of a node, if it is known already."""
         node = self.nodes[index]
-        return node.detail if node.op in ("literal", "constant") else None
+        return node.detail if node.op in ("literal", "number") else None
 
     def is_literal(self, index: int, value: float) -> bool:
         node = self.nodes[index]
@@ -94,7 +112,7 @@ class Graph:
 
     def convert(self, index: int, kind: str) -> int:
         node = self.nodes[index]
-        if node.level != PARTICLE and kind == WIDE:
+        if node.level != PARTICLE and kind == DOUBLE:
             kind = REAL
         if node.kind == kind:
             return index
@@ -119,7 +137,7 @@ class Graph:
                 value = float(operation.function(*map(np.float64, values)))
             if kind == BOOLEAN or all(self.nodes[arg].op == "literal" for arg in args):
                 return self.literal(value, kind)
-            return self.add(Node("constant", (), FILTER, REAL, value), (op, args))
+            return self.add(Node("number", (), FILTER, REAL, value), (op, args))
         simpler = self._simplified(op, *args)
         if simpler is not None:
             return simpler
@@ -141,13 +159,12 @@ class Graph:
 
     def draw(self, op: str, *args: int) -> int:
         """A new "normal" or "uniform", or a call of a sampler."""
-        counter = "sampler" if args else op
-        self.draws[counter] += 1
+        self.draws[op] += 1
         args = tuple(self.convert(arg, REAL) for arg in args)
-        return self.add(Node(op, args, PARTICLE, WIDE if op == "log_gamma" else REAL, self.draws[counter] - 1))
+        return self.add(Node(op, args, PARTICLE, DOUBLE if op == "log_gamma" else REAL, self.draws[op] - 1))
 
     def _common_kind(self, args: tuple[int, ...]) -> str:
-        return WIDE if any(self.nodes[arg].kind == WIDE for arg in args) else REAL
+        return DOUBLE if any(self.nodes[arg].kind == DOUBLE for arg in args) else REAL
 
     def _where(self, condition: int, *arms: int) -> int:
         condition = self.convert(condition, BOOLEAN)
@@ -191,3 +208,24 @@ class Graph:
             product = self.apply("multiply", product, product)
             product = self.apply("multiply", product, base) if bit == "1" else product
         return self.apply("divide", self.literal(1), product) if exponent < 0 else product
+
+
+@dataclass
+class StageGraph:
+    """Maps a particle's state to its new state, and to a log-weight to add. The integers are indices of `nodes`."""
+
+    nodes: list[Node] = field(default_factory=list)
+    draws: Counter[str] = field(default_factory=Counter)  # as in a Graph
+    writes: dict[int, int] = field(default_factory=dict)  # the new values, by their position in the state
+    weight: int | None = None
+    observed: int | None = None  # whether any of y is present
+    attributes: set[str] = field(default_factory=set)  # the varied ones that the model's method reads
+
+
+def needed(nodes: list[Node], outputs: Iterable[int]) -> list[int]:
+    """The nodes that the outputs depend on, in order."""
+    live = set(outputs)
+    for index in range(max(live, default=-1), -1, -1):
+        if index in live:
+            live.update(nodes[index].args)
+    return sorted(live)

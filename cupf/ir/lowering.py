@@ -1,138 +1,137 @@
-"""Sorts the recorded operations by how often they run, and drops those that nothing needs."""
+"""Sorts a Program's operations by how often they run, and drops those that nothing needs.
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+Each level gets a list of nodes of its own. A node reads one of an outer level through a new leaf: a "constant", from
+the filter's table of constants, or a "step_value", from what its stage worked out for the step.
+"""
 
-from cupf.ir.graph import BOOLEAN, FILTER, PARTICLE, REAL, STEP, WIDE, Graph, Node
-from cupf.ir.operations import SAMPLERS
-from cupf.ir.program import Feed, Stage
+from dataclasses import dataclass
+from typing import NamedTuple
 
-
-@dataclass
-class Draft:
-    """A stage as it was recorded. The numbers are nodes of `graph`."""
-
-    graph: Graph
-    writes: dict[int, int] = field(default_factory=dict)  # by position in the state
-    weight: int | None = None
-    observed: int | None = None
+from cupf.ir.graph import BOOLEAN, DOUBLE, FILTER, PARTICLE, REAL, STEP, Node, StageGraph, StepInput, needed
+from cupf.ir.operations import MATRIX_OPERATIONS, SAMPLERS
 
 
-def needed(nodes: list[Node], outputs: Iterable[int]) -> list[int]:
-    """The nodes that the outputs depend on, in order."""
-    live = set(outputs)
-    for index in range(max(live, default=-1), -1, -1):
-        if index in live:
-            live.update(nodes[index].args)
-    return sorted(live)
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A StageGraph, lowered. In each list, a node's arguments are the indices of earlier nodes."""
+
+    step_inputs: tuple[StepInput, ...]  # a "step_input" leaf now holds a position in these
+    setup: tuple[Node, ...]  # run once a step or substep, in float64
+    step_values: tuple[tuple[int, str], ...]  # the nodes of `setup` that particles read, and as what kind
+    body: tuple[Node, ...]  # run for each particle
+    writes: tuple[tuple[int, int], ...]  # positions in the state, and the nodes of `body` that they take
+    weight: int | None  # a node of `body`
+    observes: bool  # whether the first step value says if any of y is present
+    n_normals: int
+    n_uniforms: int
+    has_samplers: bool
+
+    @property
+    def size(self) -> int:
+        """Operations for each particle."""
+        return sum(len(node.args) if node.op in MATRIX_OPERATIONS else bool(node.args) for node in self.body)
 
 
-class Recipe:
-    """The filter-level nodes of all stages. A slot is known by its node until all of them have their places."""
+class Lowered(NamedTuple):
+    stages: dict[str, Stage]
+    constant_nodes: tuple[Node, ...]  # all that depends on attributes alone
+    constants: tuple[int, ...]  # those of the nodes that the stages read, in the order of the table
+    n_real_constants: int  # how many of those, at the front, particles read in the filter's dtype
 
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self.narrow: dict[int, bool] = {}  # for each node that is a slot
 
-    def slots(self) -> tuple[int, ...]:
-        return tuple(sorted(self.narrow, key=lambda node: not self.narrow[node]))
+def lower(graphs: dict[str, StageGraph]) -> Lowered:
+    constant_nodes: list[Node] = []
+    read_as_real: dict[int, bool] = {}
+    parts = {name: _Lowering(graph, constant_nodes, read_as_real) for name, graph in graphs.items()}
+    constants = tuple(sorted(read_as_real, key=lambda node: not read_as_real[node]))
+    columns = {node: column for column, node in enumerate(constants)}
+    stages = {name: part.stage(columns) for name, part in parts.items()}
+    return Lowered(stages, tuple(constant_nodes), constants, sum(read_as_real.values()))
 
 
 class _Lowering:
-    def __init__(self, draft: Draft, recipe: Recipe) -> None:
-        self.source, self.recipe = draft.graph.nodes, recipe
-        self.setup: list[Node] = []
-        self.body: list[Node] = []
-        self.feeds: list[Feed] = []
-        self.row: dict[tuple[int, str], int] = {}
-        self.places: dict[int, int] = {}  # each node's index in the list of its own level
+    """Of one stage. It adds to `constant_nodes` and `read_as_real`, which all the stages share."""
+
+    def __init__(self, graph: StageGraph, constant_nodes: list[Node], read_as_real: dict[int, bool]) -> None:
+        self.graph, self.read_as_real = graph, read_as_real
+        self.lists: dict[int, list[Node]] = {FILTER: constant_nodes, STEP: [], PARTICLE: []}
+        self.step_inputs: list[StepInput] = []
+        self.step_values: dict[tuple[int, str], int] = {}
+        self.lowered: dict[int, int] = {}  # each node's index in the list of its own level
         self.leaves: dict[tuple[int, int, str], int] = {}
 
+        # A value that stays as it was is not written, and a log-weight of 0 is not added.
+        nodes = graph.nodes
+        writes = {
+            at: index for at, index in graph.writes.items() if nodes[index] != Node("state", (), PARTICLE, REAL, at)
+        }
+        weighs = graph.weight is not None and nodes[graph.weight] != Node("literal", (), FILTER, REAL, 0)
+        weight = graph.weight if weighs else None
+
         # An operation's hoisted arguments must be lowered before it, but leaves wait for their first use.
-        roots = [index for index in (*draft.writes.values(), draft.weight, draft.observed) if index is not None]
-        self.live = needed(self.source, roots)
-        for index in self.live:
-            if self.source[index].level != PARTICLE:
+        live = needed(nodes, [index for index in (*writes.values(), weight, graph.observed) if index is not None])
+        for index in live:
+            if nodes[index].level != PARTICLE:
                 self._lower(index)
-        if draft.observed is not None:
-            self.row[self._read(draft.observed, STEP, BOOLEAN), BOOLEAN] = 0
-        for index in self.live:
-            if self.source[index].level == PARTICLE and self.source[index].args:
+        if graph.observed is not None:
+            self.step_values[self._read(graph.observed, STEP, BOOLEAN), BOOLEAN] = 0
+        for index in live:
+            if nodes[index].level == PARTICLE and nodes[index].args:
                 self._lower(index)
-        self.writes = tuple((at, self._read(index, PARTICLE, REAL)) for at, index in sorted(draft.writes.items()))
-        self.weight = None if draft.weight is None else self._read(draft.weight, PARTICLE, REAL)
+        self.writes = tuple((at, self._read(index, PARTICLE, REAL)) for at, index in sorted(writes.items()))
+        self.weight = None if weight is None else self._read(weight, PARTICLE, REAL)
+
+    def stage(self, columns: dict[int, int]) -> Stage:
+        """`columns` says where each constant lies in the table, which is known only when all stages are lowered."""
+        setup, body = (
+            tuple(node._replace(detail=columns[node.detail]) if node.op == "constant" else node for node in nodes)
+            for nodes in (self.lists[STEP], self.lists[PARTICLE])
+        )
+        return Stage(
+            step_inputs=tuple(self.step_inputs),
+            setup=setup,
+            step_values=tuple(self.step_values),
+            body=body,
+            writes=self.writes,
+            weight=self.weight,
+            observes=self.graph.observed is not None,
+            n_normals=self.graph.draws["normal"],
+            n_uniforms=self.graph.draws["uniform"],
+            has_samplers=any(node.op in SAMPLERS for node in body),
+        )
 
     def _lower(self, index: int) -> None:
-        node = self.source[index]
-        kinds = [self.source[arg].kind for arg in node.args]
-        numbers = WIDE if WIDE in kinds else REAL
+        node = self.graph.nodes[index]
+        kinds = [self.graph.nodes[arg].kind for arg in node.args]
+        numeric = DOUBLE if DOUBLE in kinds else REAL
         args = tuple(
-            self._read(arg, node.level, BOOLEAN if kind == BOOLEAN else numbers)
+            self._read(arg, node.level, BOOLEAN if kind == BOOLEAN else numeric)
             for arg, kind in zip(node.args, kinds, strict=True)
         )
-        if node.op == "feed":
-            self.feeds.append(node.detail)
-            node = node._replace(detail=len(self.feeds) - 1)
-        self.places[index] = self._append(node._replace(args=args))
+        if node.op == "step_input":
+            self.step_inputs.append(node.detail)
+            node = node._replace(detail=len(self.step_inputs) - 1)
+        self.lowered[index] = self._append(node._replace(args=args))
 
     def _append(self, node: Node) -> int:
-        nodes = (self.recipe.nodes, self.setup, self.body)[node.level]
-        nodes.append(node)
-        return len(nodes) - 1
+        self.lists[node.level].append(node)
+        return len(self.lists[node.level]) - 1
 
     def _read(self, index: int, level: int, kind: str) -> int:
-        """The place, in the list of `level`, of a node of that level or of the leaf that stands for a hoisted one."""
-        node = self.source[index]
+        """The index, in the list of `level`, of a node of that level or of the leaf that stands for a hoisted one."""
+        node = self.graph.nodes[index]
         if node.level == level:
-            if index not in self.places:
+            if index not in self.lowered:
                 self._lower(index)
-            return self.places[index]
+            return self.lowered[index]
         if (index, level, kind) not in self.leaves:
-            place = self.places[index]
+            outer = self.lowered[index]
             if node.op == "literal":
                 op, detail = "literal", node.detail
             elif node.level == FILTER:
-                op, detail = "slot", place
-                self.recipe.narrow[place] = self.recipe.narrow.get(place) or (level == PARTICLE and kind != WIDE)
+                op, detail = "constant", outer
+                self.read_as_real[outer] = self.read_as_real.get(outer) or (level == PARTICLE and kind != DOUBLE)
             else:
-                op, detail = "row", self.row.setdefault((place, kind), len(self.row))
+                op, detail = "step_value", self.step_values.setdefault((outer, kind), len(self.step_values))
             self.leaves[index, level, kind] = self._append(Node(op, (), level, kind, detail))
         return self.leaves[index, level, kind]
-
-
-def lower(drafts: dict[str, Draft], n_states: int) -> tuple[dict[str, Stage], Recipe]:
-    recipe = Recipe()
-    lowered = {name: _Lowering(_without_idle_outputs(draft), recipe) for name, draft in drafts.items()}
-    slots = {node: slot for slot, node in enumerate(recipe.slots())}
-
-    def placed(nodes: list[Node]) -> tuple[Node, ...]:
-        places = {"slot": slots.__getitem__, "state": lambda position: position % n_states}
-        return tuple(
-            node._replace(detail=places[node.op](node.detail)) if node.op in places else node for node in nodes
-        )
-
-    stages = {
-        name: Stage(
-            feeds=tuple(parts.feeds),
-            setup=placed(parts.setup),
-            row=tuple(parts.row),
-            body=placed(parts.body),
-            writes=parts.writes,
-            weight=parts.weight,
-            observes=drafts[name].observed is not None,
-            n_normals=drafts[name].graph.draws["normal"],
-            n_uniforms=drafts[name].graph.draws["uniform"],
-            has_samplers=any(node.op in SAMPLERS for node in parts.body),
-        )
-        for name, parts in lowered.items()
-    }
-    return stages, recipe
-
-
-def _without_idle_outputs(draft: Draft) -> Draft:
-    graph = draft.graph
-    writes = {
-        at: index for at, index in draft.writes.items() if graph.nodes[index] != Node("state", (), PARTICLE, REAL, at)
-    }
-    weight = None if draft.weight is None or graph.is_literal(draft.weight, 0) else draft.weight
-    return Draft(graph, writes, weight, draft.observed)

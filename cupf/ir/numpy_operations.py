@@ -1,13 +1,46 @@
-"""Factors and inverses of many small matrices at once. `cuda/math/operations.cuh` holds their twins.
+"""The operations that are no single function of NumPy's or SciPy's. `cuda/math/operations.cuh` holds their twins.
 
-Each takes the entries row by row, as arrays that broadcast, and returns them along its first axis. All is
-elementwise, so that a filter's bits do not depend on its batch, and a bad matrix gives NaN, not an exception.
+All is elementwise, so that a filter's bits do not depend on its batch. A matrix comes as its entries, row by row, and
+goes back along the first axis. A bad one gives NaN, not an exception.
 """
 
 import math
 from typing import Any
 
 import numpy as np
+from scipy import special
+
+
+def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    if condition.shape[-1:] in ((), (1,)) and condition.all() == condition.any():  # as for a value that is missing
+        return chosen if condition.any() else otherwise
+    return np.where(condition, chosen, otherwise)
+
+
+def power(base: Any, exponent: Any) -> Any:
+    """NumPy takes these short cuts for a lone exponent only, which would make a filter's bits depend on its batch."""
+    result = np.power(base, exponent)
+    for value, function in ((0.5, np.sqrt), (2, np.square), (-1, np.reciprocal), (1, np.positive)):
+        if (exponent == value).any():
+            result = np.where(exponent == value, function(base), result)
+    return result
+
+
+def log_rising(start: Any, count: Any) -> Any:
+    """log Gamma(start + count) - log Gamma(start), by Stirling's series where those two would cancel."""
+    stop = start + count
+    series = (start - 0.5) * np.log1p(count / start) + count * (np.log(stop) - 1) + (1 / stop - 1 / start) / 12
+    return np.where(start > 1e4, series, special.gammaln(stop) - special.gammaln(start))
+
+
+def look_up(tables: np.ndarray, start: int, axes: tuple[tuple[int, int], ...], indices: tuple[Any, ...]) -> Any:
+    """An element of `tables`, or NaN if an index is not one. `axes` holds the size and the stride of each."""
+    position: Any = np.intp(start)
+    valid: Any = np.True_
+    for (size, stride), index in zip(axes, indices, strict=True):
+        fits = (index >= 0) & (index < np.float64(size)) & (index == np.floor(index))
+        position, valid = position + np.where(fits, index, 0).astype(np.intp) * stride, valid & fits
+    return np.where(valid, tables[position], np.nan)
 
 
 def cholesky(*entries: Any) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Turns what a user passes into arrays of one device, of the dtypes that the kernels take."""
 
-import contextlib
 import numbers
 import reprlib
 import sys
@@ -10,11 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cupf.device.cuda import on_gpu
-
-Array = Any  # of NumPy or of CuPy, which may not be installed
-
-_HOST = contextlib.nullcontext()
+from cupf.device.arrays import Array, on_gpu
 
 
 def on_one_device(**arguments: Any) -> tuple[ModuleType, Iterable[Array]]:
@@ -81,11 +76,6 @@ def require_array(**arguments: Any) -> None:
             raise TypeError(f"{name} is None. Pass an array.")
 
 
-def device_of(array: Array) -> contextlib.AbstractContextManager:
-    """A context in which new arrays and launches go to the device of `array`."""
-    return array.device if on_gpu(array) else _HOST
-
-
 def float_dtype(dtype: np.dtype, name: str) -> np.dtype:
     """float32 or float64: the one in which values of `dtype` are computed."""
     if dtype.kind not in "biuf" or dtype.itemsize > 8:
@@ -97,7 +87,7 @@ def as_dtype(array: Array, dtype: np.dtype) -> Array:
     return array if array.dtype == dtype else array.astype(dtype)
 
 
-def as_floats(array: Array, name: str) -> Array:
+def as_float_array(array: Array, name: str) -> Array:
     return as_dtype(array, float_dtype(array.dtype, name))
 
 
@@ -111,26 +101,6 @@ def as_indices(array: Array, name: str) -> Array:
     if dtype.kind == "u" and dtype.itemsize == 8:
         array = array.clip(None, np.uint64(2**63 - 1))  # 2^64 - 1 must not turn into -1, which means none
     return array.astype(np.int64)
-
-
-def whole_number(value: Any, name: str, least: int, most: int = 2**31 - 1) -> int:
-    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
-        raise TypeError(f"{name} is {value!r}. Pass a whole number.")
-    if not least <= int(value) <= most:
-        raise ValueError(f"{name} is {value}. Pass a whole number from {least} to {most}.")
-    return int(value)
-
-
-def real_number(value: Any, name: str, least: float = 0.0, most: float = np.inf) -> float:
-    """`value`, which may be an array of no axes, as a float from `least` to `most`."""
-    if type(value) is not float:
-        if getattr(value, "shape", None) == ():
-            value = value.item()
-        if isinstance(value, bool) or not isinstance(value, numbers.Real):
-            raise TypeError(f"{name} is {value!r}. Pass one number.")
-    if not least <= value <= most:
-        raise ValueError(f"{name} is {value}. Pass a number from {least:g} to {most:g}.")
-    return float(value)
 
 
 def refuse_entries(bad: Array, array: Array, name: str, remedy: str) -> None:

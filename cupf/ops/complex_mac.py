@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from cupf.device.cuda import on_gpu
-from cupf.device.sources import kernel
+from cupf.checks import integer
+from cupf.device.arrays import Array, device_of, on_gpu
+from cupf.device.launch import by_value, ceil_div, power_of_two, set_fields, struct_type
+from cupf.device.sources import kernel, template
 from cupf.layout import Shape
-from cupf.ops.arguments import Array, as_dtype, device_of, on_one_device, require_array, whole_number
+from cupf.ops.arguments import as_dtype, on_one_device, require_array
 from cupf.ops.launches import Launches, launch_kind
-from cupf.ops.strides import blocks, in_elements, merged_axes, overlap, overlaps_itself, power_of_two, struct, template
+from cupf.ops.strides import in_elements, merged_axes, overlap, overlaps_itself
 
 _Launch = tuple[Any, Shape, Shape, Any]  # the kernel, its grid, its block and its layout
 
+_FILE = "ops/complex_mac.cu"
 _THREADS = 128
 _launches = Launches()
 
@@ -26,7 +29,7 @@ def complex_mac(x: Array, h: Array, *, conjugate: bool = False, groups: int = 1,
     turns a convolution into a correlation. With `groups`, the g-th share of the filters sees the g-th share of the
     channels. `out` is overwritten and returned.
     """
-    options = bool(conjugate), whole_number(groups, "groups", 1)
+    options = bool(conjugate), integer(groups, "groups", 1)
     if out is None and (known := _launches.get(launch_kind((x, h), options))):
         (run, grid, block, layout), new_result = known
         out = new_result()
@@ -117,18 +120,20 @@ def _plan(
     (rows, columns, in_flight), block = _tiling(batch, filters, bins, dtype.itemsize)
     if max(rows, columns) * max(abs(steps[0][0]), abs(steps[1][0]), abs(steps[2][1])) >= 2**31:
         rows = columns = 1  # offsets within a tile are 32-bit
-    counts = blocks(filters, columns * block[1]), blocks(batch, rows * block[2]), blocks(bins, block[0])
-    described = [stride for step, rest in zip(steps, trailing, strict=True) for stride in (*step[:2], *rest)]
-    layout = struct(batch, filters, channels, bins, *extents, *counts, *described)
+    counts = ceil_div(filters, columns * block[1]), ceil_div(batch, rows * block[2]), ceil_div(bins, block[0])
+    layout = struct_type(_FILE, "Layout", AXES=len(extents))(batch=batch, filters=filters, channels=channels, bins=bins)
+    set_fields(layout, extents=extents, filter_blocks=counts[0], batch_blocks=counts[1], bin_blocks=counts[2])
+    for array, step, rest in zip((layout.x, layout.h, layout.out), steps, trailing, strict=True):
+        set_fields(array, row=step[0], channel=step[1], trailing=rest)
     name = template("complex_mac", dtype, conjugate, rows, columns, in_flight, len(extents))
-    return kernel("ops/complex_mac.cu", name, device).kernel, (math.prod(counts) * groups,), block, layout
+    return kernel(_FILE, name, device).kernel, (math.prod(counts) * groups,), block, by_value(layout)
 
 
 def _tiling(batch: int, filters: int, bins: int, itemsize: int) -> tuple[Shape, Shape]:
     """A thread's (batch rows, filters, channels in flight), and the block's (bins, filter tiles, batch tiles)."""
     rows = 1 if batch < 3 else 4 if batch < 8 or itemsize > 8 else 8
     columns = 1 if filters == 1 else 2 if filters == 2 else 4
-    down = power_of_two(blocks(batch, rows), 2)
-    across = power_of_two(blocks(filters, columns), 4 // down)
+    down = power_of_two(ceil_div(batch, rows), 2)
+    across = power_of_two(ceil_div(filters, columns), 4 // down)
     in_flight = 1 if rows == 8 else 2 if rows == 4 else 4
     return (rows, columns, in_flight), (power_of_two(bins, _THREADS // (down * across)), across, down)

@@ -8,31 +8,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupf.device.cuda import card, to_host
-from cupf.device.sources import kernel
+from cupf.checks import real_number
+from cupf.device.arrays import Array, device_of, to_host
+from cupf.device.cuda import device_info
+from cupf.device.launch import by_value, ceil_div, struct_type
+from cupf.device.sources import kernel, template
 from cupf.layout import Shape
 from cupf.ops.arguments import (
-    Array,
     as_dtype,
-    as_floats,
+    as_float_array,
     as_indices,
-    device_of,
     float_dtype,
     on_one_device,
-    real_number,
     refuse_entries,
     require_array,
 )
 from cupf.ops.faults import Faults, cleared_faults
 from cupf.ops.launches import Launches, launch_kind
-from cupf.ops.strides import blocks, in_elements, struct, template
+from cupf.ops.strides import in_elements
 
 MOST_DIMENSIONS = 8  # a thread keeps the whole matrix in registers
+_FILE = "ops/cross_covariance.cu"
 _BLOCK = (256,)
 _PAIRS_A_THREAD = 2
 _MOST_BLOCKS = 528  # the same on every card, since it decides the order of the sums
 _CACHE_SHARE = 0.4  # of L2, for the target; a large L2 is two halves, which may both hold a line
-_SOUND = 1  # the kernel's verdict if all indices are in range
+_IN_RANGE = 1  # the kernel's status if all indices are in range
 
 
 class _Launch(NamedTuple):
@@ -54,7 +55,8 @@ class _Workspace(threading.local):
         self.stream = None
         self.memory = cupy.zeros(1 + _MOST_BLOCKS * (MOST_DIMENSIONS * (MOST_DIMENSIONS + 4) + 2))
         start = self.memory.data.ptr
-        self.argument = struct(start, start + 4, start + 8, faults.address)
+        addresses = {"arrived": start, "checked": start + 4, "of_block": start + 8, "status": faults.address}
+        self.argument = by_value(struct_type(_FILE, "Workspace")(**addresses))
         self.device, self.stream = device, faults.stream
 
 
@@ -123,7 +125,7 @@ def _checked(source: Array, target: Array, partners: Array, distances: Array) ->
         if array is not None and array.shape != source.shape[:1]:
             raise ValueError(f"{name} has shape {array.shape}. Pass one for each point of source: {source.shape[:1]}.")
     dtype = np.result_type(float_dtype(source.dtype, "source"), float_dtype(target.dtype, "target"))
-    distances = None if distances is None else as_floats(distances, "distances")
+    distances = None if distances is None else as_float_array(distances, "distances")
     return as_dtype(source, dtype), as_dtype(target, dtype), as_indices(partners, "correspondences"), distances
 
 
@@ -184,7 +186,7 @@ def _on_gpu(launch: _Launch, arrays: tuple[Array, ...], max_distance: float) -> 
     if _workspace.stream is not faults.stream or _workspace.device != device:
         _workspace.move_to(faults, device)
     run(grid, _BLOCK, (*arrays, max_distance, layout, out, _workspace.argument))
-    if faults.verdict() != _SOUND:
+    if faults.status() != _IN_RANGE:
         _check_partners(arrays[2], len(arrays[1]))
     return out
 
@@ -192,15 +194,18 @@ def _on_gpu(launch: _Launch, arrays: tuple[Array, ...], max_distance: float) -> 
 def _plan(cupy: ModuleType, source: Array, target: Array, partners: Array, distances: Array, center: bool) -> _Launch:
     sources, dimensions = source.shape
     gate = source[:, 0] if distances is None else distances  # lends its dtype and stride to distances that are not read
-    strides = [step for array in (source, target, partners, gate) for step in in_elements(array.strides, array.dtype)]
     name = template("cross_covariance", source.dtype, partners.dtype, gate.dtype, dimensions, center)
     shape = (dimensions * (dimensions + 2) + 2,) if center else (dimensions, dimensions)
     device = source.data.device_id
-    cached_targets = max(int(_CACHE_SHARE * card(device).cache_bytes) // (dimensions * target.itemsize), 1)
+    cached_targets = max(int(_CACHE_SHARE * device_info(device).cache_bytes) // (dimensions * target.itemsize), 1)
+    layout = struct_type(_FILE, "Layout")(sources=sources, targets=len(target), cached_targets=cached_targets)
+    layout.source_row, layout.source_column = in_elements(source.strides, source.dtype)
+    layout.target_row, layout.target_column = in_elements(target.strides, target.dtype)
+    (layout.partner_stride,), (layout.distance_stride,) = (in_elements(x.strides, x.dtype) for x in (partners, gate))
     return _Launch(
-        kernel=kernel("ops/cross_covariance.cu", name, device).kernel,
-        grid=(min(max(blocks(sources, _BLOCK[0] * _PAIRS_A_THREAD), 1), _MOST_BLOCKS),),
-        layout=struct(sources, len(target), cached_targets, *strides),
+        kernel=kernel(_FILE, name, device).kernel,
+        grid=(min(max(ceil_div(sources, _BLOCK[0] * _PAIRS_A_THREAD), 1), _MOST_BLOCKS),),
+        layout=by_value(layout),
         new_result=functools.partial(cupy.ndarray, shape, source.dtype),
         device=device,
     )

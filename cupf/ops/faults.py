@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-_SLOTS = 2
-_ZEROS = np.zeros(_SLOTS, np.int64).data
+_WORDS = 2
+_ZEROS = np.zeros(_WORDS, np.int64).data
 _MOST_POLLS = 1000  # after that long, a wait for the whole stream costs little more
 _of_thread = threading.local()
 
@@ -18,33 +18,33 @@ class Faults:
     def __init__(self) -> None:
         import cupy
 
-        memory = cupy.cuda.alloc_pinned_memory(8 * _SLOTS)
-        self._slots = np.frombuffer(memory, np.int64, _SLOTS).data
+        memory = cupy.cuda.alloc_pinned_memory(8 * _WORDS)
+        self._words = np.frombuffer(memory, np.int64, _WORDS).data
         self._current_stream: Any = cupy.cuda.get_current_stream
         self.address: int = memory.ptr
-        self.stream: Any = None  # whose kernel may still write to the slots
+        self.stream: Any = None  # whose kernel may still write to the words
 
     def clear(self) -> None:
         if self.stream is not None:  # the last call was interrupted
             self.stream, interrupted = None, self.stream
             with contextlib.suppress(RuntimeError):  # a stream that is broken writes nothing
                 interrupted.synchronize()
-        self._slots[:] = _ZEROS
+        self._words[:] = _ZEROS
         self.stream = self._current_stream()
 
     def wait(self) -> list[int]:
-        """The slots, once the stream has done its work."""
+        """The words, once the stream has done its work."""
         self.stream.synchronize()
         self.stream = None
-        return self._slots.tolist()
+        return self._words.tolist()
 
-    def verdict(self) -> int:
-        """The first slot, as soon as it is set, for a kernel that always sets it once. The kernel may run on."""
-        slots, stream = self._slots, self.stream
+    def status(self) -> int:
+        """The first word, as soon as it is set, for a kernel that always sets it once. The kernel may run on."""
+        words, stream = self._words, self.stream
         for _ in range(_MOST_POLLS):
-            if slots[0]:
+            if words[0]:
                 self.stream = None
-                return slots[0]
+                return words[0]
             if stream.done:  # asking also lets other threads run
                 break
         return self.wait()[0]

@@ -7,17 +7,9 @@ from types import ModuleType
 
 import numpy as np
 
-from cupf.device.cuda import to_host
-from cupf.ops.arguments import (
-    Array,
-    as_floats,
-    device_of,
-    on_one_device,
-    real_number,
-    refuse_entries,
-    require_array,
-    whole_number,
-)
+from cupf.checks import integer, real_number
+from cupf.device.arrays import Array, device_of, to_host
+from cupf.ops.arguments import as_float_array, on_one_device, refuse_entries, require_array
 from cupf.ops.cross_covariance import PairMoments, check_clouds, pair_moments
 
 _LARGEST = 1e100  # of a coordinate, so that sums of squares stay finite
@@ -53,7 +45,7 @@ def icp(
     xp, (source, target) = on_one_device(source=source, target=target)
     check_clouds(source.shape, target.shape, range(2, 4))
     max_distance, tolerance = real_number(max_distance, "max_distance"), real_number(tolerance, "tolerance")
-    max_iterations = whole_number(max_iterations, "max_iterations", 0)
+    max_iterations = integer(max_iterations, "max_iterations", 0)
     transform = _checked_init(init, source.shape[1])
     with device_of(source):
         source, target = _checked_cloud(xp, source, "source"), _checked_cloud(xp, target, "target")
@@ -70,7 +62,7 @@ def icp(
 def _checked_cloud(xp: ModuleType, cloud: Array, name: str) -> Array:
     if len(cloud) == 0:
         raise ValueError(f"{name} is empty. Pass a cloud of at least one point.")
-    cloud = xp.ascontiguousarray(as_floats(cloud, name), np.float64)
+    cloud = xp.ascontiguousarray(as_float_array(cloud, name), np.float64)
     remedy = f"Drop the points that are not finite, or far too large: {name}[(abs({name}) < {_LARGEST}).all(axis=1)]."
     refuse_entries(~(xp.abs(cloud) < _LARGEST).all(axis=1), cloud, name, remedy)
     return cloud
@@ -81,7 +73,7 @@ def _checked_init(init: Array | None, dimensions: int) -> np.ndarray:
     if init is None:
         return identity
     _, (init,) = on_one_device(init=to_host(init))
-    transform = as_floats(init, "init").astype(np.float64)
+    transform = as_float_array(init, "init").astype(np.float64)
     if transform.shape != identity.shape:
         raise ValueError(f"init has shape {transform.shape}. Pass a homogeneous transform of shape {identity.shape}.")
     refuse_entries(~np.isfinite(transform), transform, "init", "A transform must be finite.")

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from cupf.ops.arguments import Array
+from cupf.device.arrays import Array
 
 _MOST_LAUNCHES = 256
 

@@ -7,10 +7,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from cupf.device.sources import kernel
+from cupf.checks import integer
+from cupf.device.arrays import Array
+from cupf.device.launch import by_value, ceil_div, power_of_two, struct_type
+from cupf.device.sources import kernel, template
 from cupf.layout import Shape
-from cupf.ops.arguments import Array, on_one_device, require_array, whole_number
-from cupf.ops.strides import blocks, in_elements, merged_axes, power_of_two, struct, template
+from cupf.ops.arguments import on_one_device, require_array
+from cupf.ops.strides import in_elements, merged_axes
 
 _THREADS = 256
 _PACKS_A_THREAD = 4  # of 16 bytes along a row; shorter rows share a block
@@ -38,7 +41,7 @@ def max_argmax(
     if ties not in ("first", "last"):
         raise ValueError(f"ties is {ties!r}. Pass 'first' or 'last'.")
     if axis is not None:
-        axis = whole_number(axis, "axis", -(2**31))
+        axis = integer(axis, "axis", -(2**31))
     shape = _result_shape(x.shape, x.dtype, axis, bool(keepdims), bool(packed))
     if xp is np:
         return _on_cpu(x, axis, shape, ties == "last", packed)
@@ -155,7 +158,7 @@ def _plan(
     if walk.stride == 1:
         name = template("max_along_rows", dtype, last)
         per_thread = _PACKS_A_THREAD * 16 // dtype.itemsize
-        slots = power_of_two(blocks(walk.length, per_thread), _THREADS)
+        slots = power_of_two(ceil_div(walk.length, per_thread), _THREADS)
         block, across = (slots, _THREADS // slots), _THREADS // slots
     else:
         width = _column_width(walk, dtype) if aligned else 1
@@ -163,12 +166,13 @@ def _plan(
         per_thread = _ROWS_A_THREAD
         # A warp lies across the outputs, unless the axis is the nearer neighbour in memory.
         side_by_side = 1 if abs(walk.stride) < abs(walk.inner_stride) else power_of_two(walk.inner // width, 32)
-        slots = power_of_two(blocks(walk.length, per_thread), _THREADS // side_by_side)
+        slots = power_of_two(ceil_div(walk.length, per_thread), _THREADS // side_by_side)
         block, across = (_THREADS // slots, slots), _THREADS // slots * width
-    output_blocks = blocks(walk.outputs, across)
+    output_blocks = ceil_div(walk.outputs, across)
     chunk = _chunk_length(walk.length, output_blocks, 8 * slots * per_thread)
-    grid = (output_blocks, blocks(walk.length, chunk))
-    return _Launch(kernel("ops/max_argmax.cu", name, device).kernel, grid, block, struct(*walk, chunk))
+    grid = (output_blocks, ceil_div(walk.length, chunk))
+    layout = struct_type("ops/max_argmax.cu", "Layout")(**walk._asdict(), chunk=chunk)
+    return _Launch(kernel("ops/max_argmax.cu", name, device).kernel, grid, block, by_value(layout))
 
 
 def _column_width(walk: _Walk, dtype: np.dtype) -> int:
@@ -180,4 +184,4 @@ def _column_width(walk: _Walk, dtype: np.dtype) -> int:
 def _chunk_length(length: int, output_blocks: int, least: int) -> int:
     """A multiple of `least`. That is at least `_ENOUGH_BLOCKS` along a row, so a second launch has a single chunk."""
     chunks = max(_ENOUGH_BLOCKS // output_blocks, 1)
-    return min(blocks(blocks(length, chunks), least) * least, _LONGEST_CHUNK)
+    return min(ceil_div(ceil_div(length, chunks), least) * least, _LONGEST_CHUNK)

@@ -4,15 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from cupf.device import sources
-from cupf.device.cuda import array_module, card, on_gpu
+from cupf.device.arrays import array_module, on_gpu
+from cupf.device.cuda import device_info
+from cupf.device.launch import by_value, ceil_div, set_fields, struct_type
+from cupf.device.sources import kernel
 
 # Rounding must not take 0.07 of a hundred equal weights past the seventh.
 _ROUNDING_ALLOWANCE = 1 - 2.0**-48
 
-# As in cuda/ops/quantiles.cu: a block, the quantiles that it seeks together, and the 64-bit words of a `Board`.
+_FILE = "ops/quantiles.cu"
+
+# As in that file: a block, the quantiles that it seeks together, and the 64-bit words of a `Progress`.
 _THREADS, _GROUP = 256, 8
-_BOARD_WORDS = 2 * _GROUP + 256 * _GROUP + 1
+_PROGRESS_WORDS = 2 * _GROUP + 256 * _GROUP + 1
 
 # On the CPU a histogram narrows the search, among enough particles to repay it. A sample of them sets its range.
 _FEWEST_BINNED, _BINS, _SAMPLE, _TAIL = 2048, 1024, 256, 2
@@ -92,23 +96,25 @@ def _on_gpu(values: Any, log_weights: Any, probabilities: np.ndarray) -> Any:
     result = cupy.empty((rows, len(probabilities), dimensions), values.dtype)
     if not result.size:
         return result
-    inputs = [cupy.ascontiguousarray(values), cupy.ascontiguousarray(log_weights, values.dtype)]
-    inputs.append(cupy.asarray(np.ascontiguousarray(probabilities)))
-    fields = (*(array.data.ptr for array in (*inputs, result)), particles, dimensions, len(probabilities))
-    problem = np.array([fields], ",".join(7 * ["u8"]))
+    arrays = {
+        "values": cupy.ascontiguousarray(values),
+        "log_weights": cupy.ascontiguousarray(log_weights, values.dtype),
+        "probabilities": cupy.asarray(np.ascontiguousarray(probabilities)),
+        "result": result,
+    }
+    problem = struct_type(_FILE, "Problem")(particles=particles, dimensions=dimensions, quantiles=len(probabilities))
+    set_fields(problem, **{name: array.data.ptr for name, array in arrays.items()})
 
     def launch(name: str, grid: tuple[int, ...], *arguments: Any) -> None:
-        sources.kernel("ops/quantiles.cu", f"{name}_{values.dtype.name}", device)(
-            grid, (_THREADS,), (problem, *arguments)
-        )
+        kernel(_FILE, f"{name}_{values.dtype.name}", device)(grid, (_THREADS,), (by_value(problem), *arguments))
 
-    jobs = rows * dimensions * -(-len(probabilities) // _GROUP)
-    slices = min(particles // _SHORTEST_SLICE, 8 * card(device).multiprocessors // jobs)
+    jobs = rows * dimensions * ceil_div(len(probabilities), _GROUP)
+    slices = min(particles // _SHORTEST_SLICE, 8 * device_info(device).multiprocessors // jobs)
     if slices < _FEWEST_SLICES:
         launch("select_alone", (jobs,))
         return result
-    boards = cupy.zeros((jobs, _BOARD_WORDS), np.uint64)
+    progress = cupy.zeros((jobs, _PROGRESS_WORDS), np.uint64)
     for byte in np.arange(values.itemsize, dtype=np.int32):
-        launch("tally_slice", (jobs, slices), byte, boards)
-        launch("narrow_board", (jobs,), byte, boards)
+        launch("histogram_slice", (jobs, slices), byte, progress)
+        launch("select_digit_shared", (jobs,), byte, progress)
     return result

@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from cupf.device import sources
-from cupf.device.cuda import array_module, on_gpu, to_host
+from cupf.checks import one_of
+from cupf.device.arrays import array_module, on_gpu, to_host
+from cupf.device.launch import by_value, ceil_div, set_fields, struct_type
+from cupf.device.sources import kernel
 from cupf.engines.numpy.resampling import SCHEMES, ancestors
-from cupf.filtering.options import one_of
 from cupf.seeds import checked_seed, key
 
+_FILE = "ops/resample.cu"
 _MOST_PARTICLES = 2**31 - 1
 _THREADS = 256
 _MOST_SEGMENTS = 4096  # of a row; each warp adds up those before its own
@@ -95,37 +97,38 @@ def _on_gpu(weights: Any, scheme: str, seed: int, uniforms: Any) -> Any:
     chosen = cupy.empty(weights.shape, np.int64)
     if not weights.size:
         return chosen
-    ticks = _Ticks(cupy.ascontiguousarray(weights, np.float32 if weights.dtype == np.float32 else np.float64))
-    _refuse_faulty_rows(ticks.largest.get(), weights.shape)
-    sums = ticks.sum_segments(_WEIGHT)
+    fixed = _FixedWeights(cupy.ascontiguousarray(weights, np.float32 if weights.dtype == np.float32 else np.float64))
+    _refuse_faulty_rows(fixed.largest.get(), weights.shape)
+    sums = fixed.sum_segments(_WEIGHT)
     if scheme == "residual":
-        certain, cumulative = (ticks.accumulate(amount, ticks.sum_segments(amount)) for amount in (_WHOLE, _FRACTION))
+        certain, cumulative = (fixed.accumulate(amount, fixed.sum_segments(amount)) for amount in (_WHOLE, _FRACTION))
     else:
-        certain, cumulative = _NULL, ticks.accumulate(_WEIGHT, sums)
+        certain, cumulative = _NULL, fixed.accumulate(_WEIGHT, sums)
     uniforms = _NULL if uniforms is None else cupy.ascontiguousarray(cupy.asarray(uniforms))
-    options = (np.uint64(key(seed)), np.int32(SCHEMES.index(scheme)), np.int64(ticks.rows), np.int64(ticks.count))
+    options = (np.uint64(key(seed)), np.int32(SCHEMES.index(scheme)), np.int64(fixed.rows), np.int64(fixed.count))
     _launch("choose", weights.device.id, weights.size, cumulative, certain, uniforms, *options, chosen)
     return chosen
 
 
 def _launch(name: str, device: int, threads: int, *arguments: Any) -> None:
-    sources.kernel("ops/resample.cu", name, device)((-(-threads // _THREADS),), (_THREADS,), arguments)
+    kernel(_FILE, name, device)((ceil_div(threads, _THREADS),), (_THREADS,), arguments)
 
 
-class _Ticks:
-    """C-contiguous weights on a GPU, read as integers: the kernels' `Weights`."""
+class _FixedWeights:
+    """C-contiguous weights on a GPU, read as fixed-point numbers: the kernels' `Weights`."""
 
     def __init__(self, weights: Any) -> None:
         self.weights, self.cupy = weights, array_module(weights)
         self.count = weights.shape[-1]
         self.rows = weights.size // self.count
-        length = 32 * max(16, -(-self.count // (32 * _MOST_SEGMENTS)))
-        self.segments = -(-self.count // length)
+        length = 32 * max(16, ceil_div(self.count, 32 * _MOST_SEGMENTS))
+        self.segments = ceil_div(self.count, length)
         self.largest = self.cupy.zeros(self.rows, np.float64)
         self.totals = self.cupy.zeros(self.rows, np.uint64)
-        pointers = (weights.data.ptr, self.largest.data.ptr, self.totals.data.ptr)
-        sizes = (self.rows, self.count, self.segments, length, weights.itemsize, 1 << 62 - self.count.bit_length())
-        self.struct = np.array([pointers + sizes], ",".join(9 * ["u8"]))
+        struct = struct_type(_FILE, "Weights")(rows=self.rows, count=self.count, bytes=weights.itemsize)
+        set_fields(struct, data=weights.data.ptr, largest=self.largest.data.ptr, totals=self.totals.data.ptr)
+        set_fields(struct, segments=self.segments, segment_length=length, one=1 << 62 - self.count.bit_length())
+        self.argument = by_value(struct)
         self._over_segments("find_largest")
 
     def sum_segments(self, amount: np.int32) -> Any:
@@ -140,4 +143,4 @@ class _Ticks:
         return cumulative
 
     def _over_segments(self, name: str, *arguments: Any) -> None:
-        _launch(name, self.weights.device.id, 32 * self.rows * self.segments, self.struct, *arguments)
+        _launch(name, self.weights.device.id, 32 * self.rows * self.segments, self.argument, *arguments)

@@ -2,54 +2,11 @@
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
-from cupf.device.cuda import on_gpu
-from cupf.device.sources import by_value
+from cupf.device.arrays import Array, on_gpu
 from cupf.layout import Shape
-from cupf.ops.arguments import Array
-
-C_TYPES = {
-    np.dtype(name): spelling
-    for name, spelling in {
-        "bool": "unsigned char",
-        "int8": "signed char",
-        "int16": "short",
-        "int32": "int",
-        "int64": "long long",
-        "uint8": "unsigned char",
-        "uint16": "unsigned short",
-        "uint32": "unsigned int",
-        "uint64": "unsigned long long",
-        "float16": "Half",
-        "float32": "float",
-        "float64": "double",
-        "complex64": "thrust::complex<float>",
-        "complex128": "thrust::complex<double>",
-    }.items()
-}
-
-
-def template(name: str, *parameters: np.dtype | bool | int) -> str:
-    """The name of one instance of a kernel template."""
-    spelt = (C_TYPES[value] if isinstance(value, np.dtype) else str(value).lower() for value in parameters)
-    return f"{name}<{', '.join(spelt)}>"
-
-
-def struct(*fields: float, dtype: type = np.int64) -> Any:
-    """A kernel argument for a C struct whose members all have one type."""
-    return by_value(np.array((fields,), [("fields", dtype, (len(fields),))]))
-
-
-def blocks(items: int, per_block: int) -> int:
-    return -(-items // per_block)
-
-
-def power_of_two(at_least: int, at_most: int) -> int:
-    """The first power of two from `at_least` on, or `at_most` if that is smaller."""
-    return min(1 << max(at_least - 1, 0).bit_length(), at_most)
 
 
 def in_elements(strides: Shape, dtype: np.dtype) -> Shape:

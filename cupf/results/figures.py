@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from cupf.results.extras import require
+from cupf.checks import import_extra
 
 MOST_PANELS = 8
 
 
-def choose(labels: list[str], names: Any) -> tuple[list[int], str]:
+def pick_labels(labels: list[str], names: Any) -> tuple[list[int], str]:
     """The positions of the labels to show, and a note if some had to be left out. A vector's name means all of it."""
     if names is None:
         note = f"the first {MOST_PANELS} of {len(labels):,} values; choose others with names"
@@ -37,7 +37,7 @@ def new_axes(labels: list[str], notes: list[str], columns: int = 1, **layout: An
     if not labels:
         raise ValueError("There is nothing to plot. Pass at least one name.")
     size = (9, 0.9 + 1.9 * len(labels))
-    figure = require("matplotlib.pyplot", "plot").figure(figsize=size, layout="constrained")
+    figure = import_extra("matplotlib.pyplot", "plot").figure(figsize=size, layout="constrained")
     axes = figure.subplots(len(labels), columns, squeeze=False, **layout)
     for row, label in zip(axes, labels, strict=True):
         row[0].set_ylabel(label, parse_math=False)

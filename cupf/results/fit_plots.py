@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cupf.results.figures import choose, new_axes
+from cupf.results.figures import new_axes, pick_labels
 from cupf.results.labels import labelled
 
 _MOST_CHAINS = 8
@@ -13,7 +13,7 @@ _MOST_CHAINS = 8
 def plot_chains(draws: dict[str, np.ndarray], names: Any) -> Any:
     """For each value, the first few chains, and beside them a histogram of all the draws."""
     values = labelled(draws, 2)
-    shown, omitted = choose([label for label, _ in values], names)
+    shown, omitted = pick_labels([label for label, _ in values], names)
     axes = new_axes([values[k][0] for k in shown], [omitted], 2, sharex="col", sharey="row", width_ratios=(3, 1))
     for (left, right), k in zip(axes, shown, strict=True):
         chains = values[k][1]
@@ -29,7 +29,7 @@ def plot_chains(draws: dict[str, np.ndarray], names: Any) -> Any:
 def plot_climb(log_likelihoods: np.ndarray, traces: dict[str, np.ndarray], best: int, names: Any) -> Any:
     """Every start's log-likelihood and estimates, by iteration, with the best start picked out."""
     values = labelled(traces, 2)
-    shown, omitted = choose([label for label, _ in values], names)
+    shown, omitted = pick_labels([label for label, _ in values], names)
     panels = [("log-likelihood", log_likelihoods), *(values[k] for k in shown)]
     axes = new_axes([label for label, _ in panels], [omitted], sharex=True)
     iterations = np.arange(1, log_likelihoods.shape[1] + 1)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cupf.results.extras import require
+from cupf.checks import import_extra
 from cupf.results.labels import labelled
 
 
@@ -15,7 +15,7 @@ def frame(columns: Sequence[tuple[str, Any]], axes: dict[str, Any], index: Any =
     The data's own pandas `index`, if there is one, labels the last axis. Columns have a second level only if some
     hold a vector or a dict, so `table[name]` is shaped as the user's value is.
     """
-    pandas = require("pandas", "to_pandas")
+    pandas = import_extra("pandas", "to_pandas")
     keys, arrays = [], []
     for name, value in columns:
         number = not isinstance(value, dict) and np.ndim(value) == len(axes)

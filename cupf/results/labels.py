@@ -4,12 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from cupf.layout import labels_of
+
 Labelled = list[tuple[str, np.ndarray]]
-
-
-def labels_of(name: Any, shape: tuple[int, ...]) -> list[str]:
-    """Such as "S" for a number, and "position[0]", "position[1]" for a vector."""
-    return [f"{name}{list(index) if index else ''}" for index in np.ndindex(shape)]
 
 
 def labelled(value: Any, n_axes: int, stem: str = "x") -> Labelled:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cupf.results.figures import choose, new_axes
+from cupf.results.figures import new_axes, pick_labels
 from cupf.results.labels import Labelled, labelled, percent
 
 _PATH_LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
@@ -16,7 +16,7 @@ def plot_filter(
     """A panel for each value of one filter's state, and one for the effective sample size."""
     means, variances, spreads = labelled(mean, 1), labelled(var, 1), labelled(quantiles, 2)
     labels = [label for label, _ in means or spreads]
-    shown, omitted = choose(labels, names)
+    shown, omitted = pick_labels(labels, names)
     axes, x = _time_axes([*(labels[k] for k in shown), "effective sample size"], [note, omitted], times, index)
     for ax, k in zip(axes, shown, strict=False):
         if means:
@@ -35,7 +35,7 @@ def plot_filter(
 
 def plot_paths(paths: Labelled, times: Any, index: Any, names: Any, note: str) -> Any:
     """A panel for each (n_paths, T) array: its median and bands, or the path itself if there is only one."""
-    shown, omitted = choose([label for label, _ in paths], names)
+    shown, omitted = pick_labels([label for label, _ in paths], names)
     axes, x = _time_axes([paths[k][0] for k in shown], [note, omitted], times, index)
     for ax, k in zip(axes, shown, strict=True):
         values = paths[k][1]

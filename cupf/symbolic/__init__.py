@@ -1,7 +1,3 @@
 """NumPy on symbols: values that record what is computed from them."""
 
-from cupf.symbolic import (
-    composed,  # noqa: F401  (they teach NumPy's functions to traced values)
-    functions,  # noqa: F401  (they teach NumPy's functions to traced values)
-    indexing,  # noqa: F401  (they teach NumPy's functions to traced values)
-)
+from cupf.symbolic import functions  # noqa: F401  (importing it fills the table of NumPy's functions)

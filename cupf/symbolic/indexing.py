@@ -11,7 +11,7 @@ from cupf.errors import ModelError
 from cupf.ir.graph import BOOLEAN, REAL
 from cupf.symbolic import messages, ufuncs
 from cupf.symbolic.context import active
-from cupf.symbolic.symbols import HANDLERS, Symbol, Traced, array_of, each, is_traced, literal, symbols_of, wrap
+from cupf.symbolic.symbols import HANDLERS, Symbol, Traced, array_of, each, is_traced, literal, symbols_of, traced, wrap
 
 
 class Table(np.ndarray):
@@ -91,7 +91,7 @@ def _coordinates(shape: tuple[int, ...], key: Any) -> tuple[list[np.ndarray], di
 
 def _may_be_mask(index: np.ndarray, shape: tuple[int, ...]) -> bool:
     """Booleans in the state, an input or a varied attribute are held as numbers, and would pass for positions."""
-    held = all(each.node.op in ("feed", "varied") or each.index in active().flags for each in index.flat)
+    held = all(each.node.op in ("step_input", "varied") or each.index in active().flags for each in index.flat)
     fits = index.ndim > 0 and index.shape == shape[: index.ndim]
     return (held and fits) or any(each.node.kind == BOOLEAN for each in index.flat)
 
@@ -149,3 +149,34 @@ def _assign(array: Traced, key: Any, value: Any) -> None:
 HANDLERS[np.take] = _along
 HANDLERS[operator.getitem] = take
 HANDLERS[operator.setitem] = _assign
+
+
+class _Sequence:
+    """A list or a tuple of numbers as the model sees it: traced values can index it, or be its elements."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return take(np.array(self), key) if is_traced(key) else super().__getitem__(key)  # type: ignore[misc]
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return self.__array_function__(getattr(ufunc, method), (), inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return function(*_for_numpy(args), **{name: _for_numpy(value) for name, value in kwargs.items()})
+
+
+SEQUENCES = {base: type(base.__name__, (_Sequence, base), {}) for base in (list, tuple)}
+
+
+def _for_numpy(value: Any) -> Any:
+    if isinstance(value, _Sequence) and is_traced(value):
+        return traced(value)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_for_numpy, value))
+    return value
+
+
+def like(old: Any, new: Any) -> Any:
+    """The array `new`, as a list or a tuple if `old` is one, since + and * mean other things for those."""
+    if type(old) in SEQUENCES or isinstance(old, _Sequence):
+        return type(old)(map(like, old, new))
+    return new.item() if isinstance(new, np.generic) else new

@@ -1,6 +1,6 @@
 """What a model's methods compute with while they are traced: a Symbol for a number, a Traced array of them.
 
-NumPy itself does the shapes, slices and broadcasting. `ufuncs`, `functions`, `composed` and `indexing` fill HANDLERS.
+NumPy itself does the shapes, slices and broadcasting. `ufuncs`, `functions` and `indexing` fill HANDLERS.
 """
 
 import numbers

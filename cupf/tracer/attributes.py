@@ -1,8 +1,10 @@
-"""A model's attributes: copying them, naming them, and showing them to its methods."""
+"""A model's attributes: copying them, showing them to its methods, and telling whether they have changed."""
 
 import copy
 import functools
+import hashlib
 import inspect
+import pickle
 import types
 import warnings
 from typing import Any
@@ -13,8 +15,9 @@ from cupf.errors import ModelError
 from cupf.layout import Shape
 from cupf.model import Model
 from cupf.symbolic import messages
-from cupf.symbolic.indexing import Table
-from cupf.symbolic.sequences import SEQUENCES
+from cupf.symbolic.indexing import SEQUENCES, Table
+from cupf.symbolic.symbols import Symbol
+from cupf.tracer.errors import Refused
 from cupf.tracer.outside_draws import GENERATORS
 
 # Their objects are copied whole: compiled code inside them expects plain arrays.
@@ -22,8 +25,7 @@ _FOREIGN = ("numpy", "scipy", "pandas", "cupy")
 _NEAR_MISSES = {"maxdt": "max_dt", "accumulator": "accumulators", "accumvars": "accumulators"}
 
 
-def parameters(model: Any) -> dict[str, Any]:
-    """The model's public attributes."""
+def public_attributes(model: Any) -> dict[str, Any]:
     return {name: value for name, value in held_by(model).items() if not name.startswith("_")}
 
 
@@ -80,7 +82,7 @@ def _replace(value: Any, memo: dict[int, Any], seen: set[int]) -> None:
     seen.add(id(value))
     parts: Any = ()
     if isinstance(value, GENERATORS):
-        memo[id(value)] = messages.Refused(messages.GLOBAL_DRAW)
+        memo[id(value)] = Refused(messages.GLOBAL_DRAW)
     elif isinstance(value, np.ndarray):
         if type(value) in (np.ndarray, np.memmap) and value.dtype.kind in "biuf" and value.ndim:
             memo[id(value)] = np.array(value).view(Table)
@@ -116,7 +118,7 @@ def attribute_shape(model: Any, name: Any) -> Shape:
 
 def warn_of_misspelt_settings(model: Any) -> None:
     """`maxdt` or `accumulator` would otherwise be an attribute like any other, and the setting would stay off."""
-    given = parameters(model)
+    given = public_attributes(model)
     for name in given:
         meant = _NEAR_MISSES.get(name.lower().replace("_", ""))
         if meant and meant not in given:
@@ -129,3 +131,32 @@ def _numeric_shape(value: Any) -> Shape | None:
     except (TypeError, ValueError):
         return None
     return array.shape if array.dtype.kind in "biuf" and array.size else None
+
+
+def fingerprints(model: Any) -> dict[str, bytes | None]:
+    """Of each attribute. None for one that cannot be read, such as a lock or an open file."""
+    return {name: _Digest(model).of(value) for name, value in held_by(model).items()}
+
+
+class _Digest(pickle.Pickler):
+    def __init__(self, model: Any) -> None:
+        self.model, self.hash = model, hashlib.sha256()
+        super().__init__(types.SimpleNamespace(write=self.hash.update), protocol=5)
+
+    def of(self, value: Any) -> bytes | None:
+        try:
+            self.dump(value)
+        except Exception:
+            return None
+        return self.hash.digest()
+
+    def persistent_id(self, part: Any) -> Any:
+        """A function counts by what it has captured."""
+        if isinstance(part, types.FunctionType):
+            cells = [cell.cell_contents for cell in part.__closure__ or ()]
+            # A copy of the model shares its functions, so one that captured `self` goes on reading the original.
+            names = part.__code__.co_names if any(cell is self.model for cell in cells) else ()
+            return [cells, part.__defaults__, [getattr(self.model, name, None) for name in names]]
+        if type(part) in SEQUENCES.values():
+            return list(part)
+        return 0 if part is self.model or isinstance(part, type | types.ModuleType | Symbol | Refused) else None

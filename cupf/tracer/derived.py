@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 
 from cupf.model import Model
-from cupf.symbolic.sequences import like
-from cupf.tracer.attributes import held_by, show, snapshot
-from cupf.tracer.fingerprints import fingerprints
+from cupf.symbolic.indexing import like
+from cupf.tracer.attributes import fingerprints, held_by, show, snapshot
 
 _NUDGES = (0.125, 1e-9)  # the second is for a constructor that refuses the first
 _ANY_NUMBER = 0.625  # for an argument that the model did not keep
@@ -60,13 +59,13 @@ def _following(model: Any, source: str) -> list[str]:
 
 
 def _nudged(value: Any, size: float) -> Any:
-    """Elements change by different shares, but a covariance stays one."""
+    """Elements change by different factors, but a covariance stays one."""
     array = np.asarray(value)
     if array.dtype.kind != "f" and size == _NUDGES[0]:
         result = ~array if array.dtype == bool else array + 1
     else:
-        shares = (1 - size) * np.prod(1 - size / (2 + np.indices(array.shape)), axis=0)
-        result = (array + size * (array == 0)) * shares
+        factors = (1 - size) * np.prod(1 - size / (2 + np.indices(array.shape)), axis=0)
+        result = (array + size * (array == 0)) * factors
     return like(value, result) if np.ndim(value) else result.item()
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from cupf.symbolic.messages import is_library
+from cupf.tracer.errors import is_library
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 

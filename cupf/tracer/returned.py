@@ -1,6 +1,5 @@
 """Between what a model's methods take and return, and flat lists of Symbols."""
 
-import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from cupf.distributions._base import Distribution
 from cupf.errors import ModelError, ObservationShapeError
 from cupf.layout import Layout
-from cupf.symbolic.symbols import Symbol, array_of, symbols_of, wrap
+from cupf.symbolic.symbols import Symbol, array_of, symbols_of
 
 MAX_STATES = 256
 MAX_OBSERVED = 1024
@@ -29,7 +28,7 @@ class Returned:
         self.layout = Layout(shapes, names)
         if not shapes or any(len(shape) > 1 or shape == (0,) for shape in shapes):
             raise ModelError(
-                f"The method returned {described(self.layout)}, but must return a number, a vector or a dict of "
+                f"The method returned {self.layout}, but must return a number, a vector or a dict of "
                 "those, none of them empty. Flatten a matrix with .ravel(), and read it back with .reshape(...)."
             )
 
@@ -41,7 +40,7 @@ class Returned:
         """In the order of `layout`, which it must match."""
         if _by_name(self.layout) != _by_name(layout):
             raise ModelError(
-                f"The method returned {described(self.layout)}, but `initial` returned {described(layout)}. "
+                f"The method returned {self.layout}, but `initial` returned {layout}. "
                 "A state keeps its shape and its keys: return every value, changed or not."
             )
         parts = dict(zip(_by_name(self.layout), self.parts, strict=True))
@@ -54,8 +53,8 @@ class Returned:
         ]
 
     def log_terms(self, values: list[Symbol]) -> list[Symbol]:
-        parts = _cut(self.layout, values)
-        return [term for part, own in zip(self.parts, parts, strict=True) for term in part._log_terms(own)]
+        parts = zip(self.parts, self.layout.slices, strict=True)
+        return [term for part, where in parts for term in part._log_terms(values[where])]
 
 
 def _as_vector(value: Any) -> Any:
@@ -72,30 +71,18 @@ def _by_name(layout: Layout) -> dict[Any, tuple[int, ...]]:
     return dict(zip((...,) if layout.names is None else layout.names, layout.shapes, strict=True))
 
 
-def _cut(layout: Layout, flat: list[Any]) -> list[list[Any]]:
-    stops = np.cumsum([math.prod(shape) for shape in layout.shapes])
-    return [flat[start:stop] for start, stop in zip((0, *stops), stops, strict=False)]
-
-
-def described(layout: Layout) -> str:
-    shapes = ["a number" if shape == () else f"shape {shape}" for shape in layout.shapes]
-    if layout.names is None:
-        return shapes[0]
-    return "{" + ", ".join(f"{name!r}: {shape}" for name, shape in zip(layout.names, shapes, strict=True)) + "}"
+def _positions(layout: Layout) -> dict[Any, range]:
+    return {name: range(where.start, where.stop) for name, where in zip(_by_name(layout), layout.slices, strict=True)}
 
 
 def shaped(layout: Layout, flat: list[Symbol]) -> Any:
     """A new number, vector or dict, which a method may change as it likes."""
-    parts = [wrap(array_of(part, shape)) for part, shape in zip(_cut(layout, flat), layout.shapes, strict=True)]
-    return parts[0] if layout.names is None else dict(zip(layout.names, parts, strict=True))
+    return layout.split(array_of(flat, (len(flat),)))
 
 
 def positions_of(layout: Layout, chosen: Any, attribute: str) -> tuple[int, ...]:
     """Those in the flat state of `accumulators` or `angles`: names, or a vector's indices."""
-    flat = list(range(layout.size))
-    known: dict[Any, list[int]] = {index: [index] for index in flat}
-    if layout.names is not None:
-        known = dict(zip(layout.names, _cut(layout, flat), strict=True))
+    known: dict[Any, Any] = {k: [k] for k in range(layout.size)} if layout.names is None else _positions(layout)
     found: set[int] = set()
     for name in (chosen,) if isinstance(chosen, str | numbers.Number) else () if chosen is None else chosen:
         key = name + layout.size if layout.names is None and isinstance(name, int) and name < 0 else name
@@ -113,12 +100,11 @@ def matched(expected: Layout, given: Layout) -> list[int]:
         return {name: shape or (1,) for name, shape in _by_name(layout).items()}
 
     if sizes(expected) == sizes(given):
-        parts = dict(zip(_by_name(given), _cut(given, list(range(given.size))), strict=True))
+        parts = _positions(given)
         return [position for name in _by_name(expected) for position in parts[name]]
     if expected.names is not None and sizes(given) == {...: (expected.size,)}:  # the channels in the model's order
         return list(range(expected.size))
     raise ObservationShapeError(
-        f"Each step of y has {described(given)}, but the model observes {described(expected)}. Time comes first, "
-        "and shapes never broadcast.",
+        f"Each step of y has {given}, but the model observes {expected}. Time comes first, and shapes never broadcast.",
         expected,
     )

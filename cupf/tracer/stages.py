@@ -1,115 +1,82 @@
-"""The stages that move a particle: `initial`, `renew` and `transition`, with or without a proposal."""
+"""StepResults each stage of a Program from the model's methods."""
 
-import math
 from typing import Any
 
 import numpy as np
 
-from cupf.distributions import _draws as draws
-from cupf.distributions._algebra import every, total
-from cupf.distributions._base import is_present
+from cupf.distributions._algebra import every, to_real, total
+from cupf.distributions._base import Distribution, is_present
 from cupf.errors import ModelError, NoDensity
-from cupf.ir.graph import BOOLEAN, Node
-from cupf.ir.lowering import needed
-from cupf.ir.program import run_hoisted
+from cupf.ir.graph import BOOLEAN, Node, needed
+from cupf.ir.interpreter import run_hoisted
 from cupf.layout import Layout
 from cupf.symbolic.context import active
-from cupf.symbolic.symbols import Symbol, literal
+from cupf.symbolic.symbols import Symbol, literal, operate, symbols_of
 from cupf.symbolic.ufuncs import where
 from cupf.tracer.recorder import Recorder, write
-from cupf.tracer.returned import MAX_STATES, Returned, positions_of, shaped, too_many
-from cupf.tracer.step import feed
+from cupf.tracer.returned import MAX_OBSERVED, MAX_STATES, Returned, matched, positions_of, shaped, too_many
+from cupf.tracer.step import step_input
 
 _ANY_GAP = 0.739  # at which a scale that depends on the gap is tried
 
 
 def initial(recorder: Recorder) -> None:
-    with recorder.stage("initial") as draft:
-        # The moving attributes are counted from the end, since the size of the model's state is not known yet.
-        held = recorder.state(-recorder.appended, recorder.appended)
-        unconstrained = _started(recorder, held)
-        recorder.show_attributes(unconstrained)
-        with recorder.blaming("initial"):
-            result = recorder.returned("initial")
-            if result.layout.size > MAX_STATES:
-                raise ModelError(too_many(result.layout.size))
-            values = result.drawn()
-            write(draft, values + unconstrained)
+    with recorder.stage("initial") as stage, recorder.blaming("initial"):
+        result = recorder.returned("initial")
+        if result.layout.size > MAX_STATES:
+            raise ModelError(too_many(result.layout.size))
+        values = result.drawn()
+        write(stage, values)
         recorder.layout = result.layout
         recorder.flags = [position for position, value in enumerate(values) if value.node.kind == BOOLEAN]
 
 
-def _pseudo_attributes(recorder: Recorder, suffix: str) -> list[Symbol]:
-    return [value for name, shape, _ in recorder.moving for value in recorder.varied(f"{name} {suffix}", shape).flat]
-
-
-def _started(recorder: Recorder, held: list[Symbol]) -> list[Symbol]:
-    if not held:
-        return []
-    keep = recorder.varied("keep swarm", ()).item()
-    starts = zip(held, _pseudo_attributes(recorder, "centre"), _pseudo_attributes(recorder, "sd"), strict=True)
-    return [draws.normal(where(keep, value, centre), sd) for value, centre, sd in starts]
-
-
-def renew(recorder: Recorder) -> None:
-    """Traced last, since it depends on which attributes the other stages read."""
-    read = recorder.attributes_read["transition"] | recorder.attributes_read["observation"]
-    with recorder.stage("renew") as draft:
+def begin_step(recorder: Recorder) -> None:
+    """Zeroes the accumulators, except before the first observation."""
+    with recorder.stage("begin_step") as stage:
         state = recorder.state()
-        for position in accumulators(recorder):
-            write(draft, [where(feed("first"), state[position], 0)], position)
-        start = recorder.layout.size
-        for name, shape, _ in recorder.moving:
-            if name in read:
-                moves = zip(
-                    recorder.state(start, math.prod(shape)), recorder.varied(f"{name} sd", shape).flat, strict=True
-                )
-                write(draft, [draws.normal(value, sd) for value, sd in moves], start)
-            start += math.prod(shape)
+        for position in _accumulators(recorder):
+            write(stage, [where(step_input("first"), state[position], 0)], position)
 
 
-def accumulators(recorder: Recorder) -> tuple[int, ...]:
+def _accumulators(recorder: Recorder) -> tuple[int, ...]:
     return positions_of(recorder.layout, recorder.model.accumulators, "accumulators")
 
 
 def transition(recorder: Recorder) -> None:
-    with recorder.stage("transition") as draft:
-        recorder.show_attributes()
-        with recorder.blaming("transition"):
-            write(draft, recorder.returned("transition", recorder.x()).as_state(recorder.layout).drawn())
+    with recorder.stage("transition") as stage, recorder.blaming("transition"):
+        write(stage, recorder.returned("transition", recorder.x()).as_state(recorder.layout).drawn())
 
 
 def guided_transition(recorder: Recorder, layout: Layout, positions: list[int]) -> None:
     """The proposal sees y in `layout`, and its values lie at `positions` in a row."""
-    with recorder.stage("transition") as draft:
-        recorder.show_attributes()
-        y = [feed("y", None, position) for position in positions]
+    with recorder.stage("transition") as stage:
+        y = [step_input("y", None, position) for position in positions]
         complete = every(map(is_present, y))
         with recorder.blaming("proposal"):
             proposal = _with_density(recorder, "proposal", recorder.x(), shaped(layout, y))
             proposed = proposal.drawn()
             terms = [-term for term in proposal.log_terms(proposed)]
         # A particle takes one of the two draws, so they can share their normals and uniforms.
-        taken = dict(draft.graph.draws)
-        draft.graph.draws.update(normal=0, uniform=0)
+        taken = stage.draws.copy()
+        stage.draws["normal"] = stage.draws["uniform"] = 0
         with recorder.blaming("transition"):
             prior = _with_density(recorder, "transition", recorder.x())
-            write(draft, [where(complete, *pair) for pair in zip(proposed, prior.drawn(), strict=True)])
-            draft.weight = where(complete, total(terms + prior.log_terms(proposed)), 0).index
-        draft.graph.draws.update({kind: max(count, draft.graph.draws[kind]) for kind, count in taken.items()})
+            write(stage, [where(complete, *pair) for pair in zip(proposed, prior.drawn(), strict=True)])
+            stage.weight = where(complete, total(terms + prior.log_terms(proposed)), 0).index
+        stage.draws |= taken  # the larger of each count
 
 
 def transition_density(recorder: Recorder) -> None:
     """Of a particle that holds two states, the one before and the one after."""
-    with recorder.stage("transition") as draft:
-        recorder.show_attributes()
+    with recorder.stage("transition") as stage:
         before, after = recorder.state(), recorder.state(recorder.layout.size)
-        for position in accumulators(recorder):
+        for position in _accumulators(recorder):
             before[position] = literal(0)
             active().flags.add(before[position].index)
         with recorder.blaming("transition"):
             prior = _with_density(recorder, "transition", shaped(recorder.layout, before))
-            draft.weight = total(prior.log_terms(after)).index
+            stage.weight = total(prior.log_terms(after)).index
 
 
 def _with_density(recorder: Recorder, method: str, *arguments: Any) -> Returned:
@@ -118,11 +85,11 @@ def _with_density(recorder: Recorder, method: str, *arguments: Any) -> Returned:
 
     if recorder.max_dt is not None and method == "transition":
         raise refusal("is cut into substeps. Remove max_dt, or do without them")
-    before = dict(active().draws)
+    before = active().draws.copy()
     result = recorder.returned(method, *arguments).as_state(recorder.layout)
     if not result.is_distribution or active().draws != before:
         raise refusal("returns values or draws from step.rng. Return a distribution, or a dict of them")
-    if any(_is_zero(spread) for part in result.parts for spread in part._spreads()):
+    if any(_is_zero(scale) for part in result.parts for scale in part._scales()):
         raise refusal("has a scale of zero or a singular covariance. Give every value of the state some noise")
     return result
 
@@ -140,7 +107,98 @@ def _is_zero(value: Symbol) -> bool:
     own = [nodes[index]._replace(args=tuple(places[arg] for arg in nodes[index].args)) for index in places]
 
     def leaf(node: Node) -> Any:
-        return np.float64(_ANY_GAP if node.op == "feed" and node.detail.kind == "dt" else np.nan)
+        return np.float64(_ANY_GAP if node.op == "step_input" and node.detail.kind == "dt" else np.nan)
 
-    unknown = any(not each.args and each.op not in ("literal", "constant") and np.isnan(leaf(each)) for each in own)
+    unknown = any(not each.args and each.op not in ("literal", "number") and np.isnan(leaf(each)) for each in own)
     return not unknown and run_hoisted(own, [len(own) - 1], leaf, value.graph.tables.joined())[0] == 0
+
+
+def _latest(recorder: Recorder, *methods: str) -> list[str]:
+    """Those of `methods` that the most derived class with any of them defines: a subclass's choice stands."""
+    for owner in (recorder.model, *type(recorder.model).__mro__):
+        if found := [method for method in methods if method in vars(owner) and recorder.defines(method)]:
+            return found
+    return [methods[0]]
+
+
+def weigh(recorder: Recorder, given: Layout) -> tuple[Layout, list[int]]:
+    """Returns the layout in which the model sees y, and where each of its values lies in a row."""
+    methods = _latest(recorder, "observation", "log_density")
+    if len(methods) > 1:
+        raise ModelError(
+            f"{type(recorder.model).__name__} defines both `observation` and `log_density`. Keep one; beside "
+            "`log_density`, name the method that simulates `sample_observation`."
+        )
+    if methods == ["observation"]:
+        return _weigh_by_distribution(recorder, given)
+    try:
+        return _weigh_by_log_density(recorder, given)
+    except ModelError as error:
+        # A column is the same as a series of numbers, and only the model can tell which it expects.
+        other = Layout(tuple({(): (1,), (1,): ()}.get(shape, shape) for shape in given.shapes), given.names)
+        try:
+            return _weigh_by_log_density(recorder, other)
+        except ModelError:
+            raise error from error.__cause__
+
+
+def _any_present(y: list[Symbol]) -> Symbol:
+    return ~every(~is_present(value) for value in y)
+
+
+def _distributions(recorder: Recorder) -> Returned:
+    result = recorder.returned("observation", recorder.x())
+    if not result.is_distribution:
+        raise ModelError(
+            "`observation` must return a distribution, such as Normal(x, sd), or a dict of them. To give a "
+            "log-density yourself, define log_density(self, y, x, step) instead."
+        )
+    return _within_limit(result)
+
+
+def _within_limit(result: Returned) -> Returned:
+    if result.layout.size > MAX_OBSERVED:
+        raise ModelError(too_many(result.layout.size))
+    return result
+
+
+def _weigh_by_distribution(recorder: Recorder, given: Layout) -> tuple[Layout, list[int]]:
+    with recorder.stage("observation") as stage, recorder.blaming("observation"):
+        result = _distributions(recorder)
+        positions = matched(result.layout, given)
+        y = [step_input("y", None, position) for position in range(given.size)]
+        stage.weight = total(result.log_terms([y[position] for position in positions])).index
+        stage.observed = _any_present(y).index
+    return result.layout, positions
+
+
+def _weigh_by_log_density(recorder: Recorder, layout: Layout) -> tuple[Layout, list[int]]:
+    if layout.size > MAX_OBSERVED:
+        raise ModelError(f"Each step of y has {layout.size:,} values, but may have {MAX_OBSERVED:,}. Time comes first.")
+    with recorder.stage("observation") as stage:
+        y = [step_input("y", None, position) for position in range(layout.size)]
+        with recorder.blaming("log_density"):
+            weight = _one_number(recorder.call("log_density", shaped(layout, y), recorder.x()))
+            stage.weight, stage.observed = where(_any_present(y), weight, 0).index, _any_present(y).index
+    return layout, list(range(layout.size))
+
+
+def _one_number(result: Any) -> Symbol:
+    if isinstance(result, Distribution):
+        raise ModelError("`log_density` returned a distribution. Return its .log_density(y), or define `observation`.")
+    values = symbols_of(result)
+    if values.size != 1:
+        raise ModelError(f"`log_density` returned shape {values.shape}, but must return one number. Use np.sum.")
+    return to_real(values.item())
+
+
+def draw_observation(recorder: Recorder) -> Layout:
+    """Draws an observation into the values that follow the model's state."""
+    methods = _latest(recorder, "observation", "sample_observation", "log_density")
+    method = "observation" if "observation" in methods and "sample_observation" not in methods else "sample_observation"
+    with recorder.stage("observation") as stage:
+        with recorder.blaming(method):
+            result = _distributions(recorder) if method == "observation" else recorder.returned(method, recorder.x())
+            write(stage, _within_limit(result).drawn(), recorder.layout.size)
+        stage.observed = (~operate("isnan", step_input("t"))).index  # always, and once for each step
+    return result.layout

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 from support.checks import assert_same
-from support.lockstep import emulated_gpu
+from support.device.lockstep import emulated_gpu
 from support.models import WALK_Y, Walk
 
 import cupf
-from cupf.device.cuda import choose
+from cupf.device.cuda import Device, choose
 
 
 def raising(message):
@@ -26,7 +26,7 @@ def machine(tmp_path):
         runtime = cupy.cuda.runtime
         usual = runtime.getDeviceProperties(0)
 
-        def set_up(cards=((9, 0),), driver=True, nvrtc=True, headers=True, package="sound"):
+        def set_up(cards=((9, 0),), driver=True, nvrtc=True, headers=True, package="whole"):
             found = [usual | {"major": major, "minor": minor} for major, minor in cards]
             patch.setattr(runtime, "getDeviceProperties", found.__getitem__)
             patch.setattr(runtime, "getDeviceCount", found.__len__ if driver else raising("InsufficientDriver"))
@@ -68,13 +68,13 @@ def test_what_is_missing_is_named_and_the_cpu_works(machine, lack, message):
 @pytest.mark.parametrize("capability", [(7, 5), (8, 0), (12, 0)])
 def test_a_card_from_turing_on_is_used(machine, capability):
     machine(cards=[capability])
-    assert [choose(device) for device in ("auto", "cuda", "cuda:0", "cpu")] == [0, 0, 0, None]
+    assert [choose(device).index for device in ("auto", "cuda", "cuda:0", "cpu")] == [0, 0, 0, None]
     with pytest.raises(RuntimeError, match="no 'cuda:1'"):
         choose("cuda:1")
 
 
 def test_an_old_card_does_not_bar_a_new_one_beside_it(machine):
     machine(cards=[(6, 1), (8, 6)])
-    assert (choose("auto"), choose("cuda:1")) == (None, 1)
+    assert (choose("auto"), choose("cuda:1")) == (Device("cpu"), Device("cuda:1", 1))
     with pytest.raises(RuntimeError, match=r"cuda:0.*6\.1"):
         choose("cuda")

@@ -9,9 +9,9 @@ from support.programs import BACKENDS, Built, assert_same, each_way, results_of
 
 import cupf
 from cupf import distributions as d
+from cupf.ir.program import Signature
 from cupf.layout import Layout
-from cupf.tracer.signature import Signature
-from cupf.tracer.trace import trace_filter
+from cupf.tracer import trace_filter
 
 NAN = np.nan
 REALS = [-30, -1, 0, 0.25, 1, 2.5, 40, NAN]

@@ -4,31 +4,31 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support.compilers import ARCHITECTURES, nvrtc
+from support.device.compilers import ARCHITECTURES, nvrtc
 from support.programs import model_code
 
 import cupf
 from cupf.distributions import MultivariateNormal, NegativeBinomial, Normal, StudentT, VonMises
 from cupf.engines.codegen import model_source
-from cupf.ir.graph import WIDE
+from cupf.ir.graph import DOUBLE
 from cupf.ir.operations import OPERATIONS
+from cupf.ir.program import Signature, Varied
 from cupf.layout import Layout
 from cupf.models import LinearGaussian, StochasticVolatility
 from cupf.symbolic.symbols import operate
-from cupf.tracer.signature import Signature
-from cupf.tracer.trace import trace_filter
+from cupf.tracer import trace_filter
 
 HOSTILE = "*/ }; secret"
 KERNEL = """
 template <class Stage, int BYTES>
 __device__ void run(double* memory) {
-  static_assert(Stage::HAS_ROW ? sizeof(typename Stage::Row) == BYTES : BYTES == 0, "row_bytes");
+  static_assert(Stage::HAS_STEP_VALUES ? sizeof(typename Stage::StepValues) == BYTES : BYTES == 0, "step_value_bytes");
   real* values = (real*)memory;
-  auto& row = *(typename Stage::Row*)(memory + 4096);
+  auto& step = *(typename Stage::StepValues*)(memory + 4096);
   Stream stream = {{0, threadIdx.x, 0, 0}, 1};
-  Stage::prepare(memory, memory + 1, memory + 2, row);
+  Stage::prepare(memory, memory + 1, memory + 2, step);
   __syncthreads();
-  *values = Stage::apply(*(real(*)[model::STATES])values, values, memory, memory, row, values, values, stream);
+  *values = Stage::apply(*(real(*)[model::STATES])values, values, memory, memory, step, values, values, stream);
 }
 extern "C" __global__ void stages(double* memory) { CALLS }
 """
@@ -75,12 +75,12 @@ class Everything(cupf.Model):
 
 
 def everything():
-    return trace_filter(Everything(), Signature(Layout(((),), (HOSTILE,)), ((HOSTILE, ()),), ((HOSTILE, ()),)))
+    return trace_filter(Everything(), Signature(Layout(((),), (HOSTILE,)), ((HOSTILE, ()),), (Varied(HOSTILE, ()),)))
 
 
 def assert_compiles(program, dtype, architecture):
-    sizes = model_source(program, dtype).row_bytes
-    calls = " ".join(f"run<model::{name.capitalize()}, {size}>(memory);" for name, size in sizes.items())
+    sizes = model_source(program, dtype).step_value_bytes
+    calls = " ".join(f"run<model::{name.title().replace('_', '')}, {size}>(memory);" for name, size in sizes.items())
     assert nvrtc(model_code(program, dtype) + KERNEL.replace("CALLS", calls), architecture)[1]
 
 
@@ -109,9 +109,9 @@ def test_new_float_values_give_the_same_text(dtype):
     assert code(linear(0, dense=True), (2,)) == code(linear(1, dense=True), (2,))
 
 
-@pytest.mark.parametrize("varied", [(), (("mu", ()), ("rho", ()), ("sigma", ()))])
+@pytest.mark.parametrize("varied", [(), ("mu", "rho", "sigma")])
 def test_the_volatility_model_takes_one_exponential(varied):
-    program = traced(StochasticVolatility(-1.55, 0.95, 0.23), varied=varied)
+    program = traced(StochasticVolatility(-1.55, 0.95, 0.23), varied=tuple(Varied(name, ()) for name in varied))
     assert operations(program, "transition") == {"multiply": 2, "add": 2}
     assert operations(program, "observation")["exp"] == 1 and program.stages["observation"].size <= 8
     assert not operations(program, "observation").keys() & {"log", "divide"}
@@ -149,4 +149,4 @@ def test_particles_do_only_what_they_must():
         "sin",
         "negative",
     }
-    assert not any(node.kind == WIDE for node in program.stages["observation"].body)
+    assert not any(node.kind == DOUBLE for node in program.stages["observation"].body)

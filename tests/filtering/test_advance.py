@@ -6,7 +6,7 @@ from support.checks import assert_close, assert_mean_is, assert_same
 from support.models import OUTBREAK_INPUTS, BoxedWalk, Fragile, Outbreak, Station, Walk, paired
 
 import cupf
-from cupf.device.cuda import to_host
+from cupf.device.arrays import to_host
 from cupf.distributions import Normal
 from cupf.models import LinearGaussian
 

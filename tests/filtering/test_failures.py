@@ -10,9 +10,9 @@ from support.checks import assert_close, assert_same, by_step, joined, now
 from support.models import EVERYTHING, OUTBREAK_INPUTS, WALK_Y, BoxedWalk, Fragile, Outbreak, Walk, paired
 
 import cupf
-from cupf.device.cuda import to_host
+from cupf.device.arrays import to_host
 from cupf.distributions import Binomial, Normal
-from cupf.filtering import compiled as runner
+from cupf.filtering import compiled
 
 CALM = np.array([0.1, 0.3, 0.0, -0.2, 0.1, 0.2, 0.0])
 
@@ -193,7 +193,7 @@ def test_an_interrupted_call_leaves_the_filter_as_it_was(make64, size, call, sho
     shorten_spans()
     pf, twin = (make64(Walk(), size) for _ in range(2))
     pf.run(CALM), twin.run(CALM)
-    bar = runner.progress_bar(0, False, "step")
+    bar = compiled.progress_bar(0, False, "step")
     done = []
 
     def update(steps):
@@ -203,7 +203,7 @@ def test_an_interrupted_call_leaves_the_filter_as_it_was(make64, size, call, sho
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(bar, "update", update)
-        patch.setattr(runner, "progress_bar", lambda *_: bar)
+        patch.setattr(compiled, "progress_bar", lambda *_: bar)
         getattr(pf, call)(WALK_Y)
     assert_same(now(pf), now(twin))
     assert_same(pf.extend(WALK_Y), twin.extend(WALK_Y))

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.checks import assert_close, assert_same, assert_unbiased, now
+from support.device.lockstep import PLACES, array_module_at
 from support.kalman import kalman_filter
-from support.lockstep import PLACES, array_module_at
 from support.models import EVERYTHING, OUTBREAK_CASES, OUTBREAK_INPUTS, WALK_Y, BoxedWalk, Outbreak, Walk, paired
 
 import cupf
-from cupf.device.cuda import to_host
+from cupf.device.arrays import to_host
 from cupf.distributions import Normal
 
 load = cupf.ParticleFilter.load

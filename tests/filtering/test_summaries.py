@@ -8,7 +8,7 @@ from support.checks import assert_close, assert_same, by_step
 from support.models import EVERYTHING, WALK_Y, Station, Walk, paired
 
 import cupf
-from cupf.device.cuda import to_host
+from cupf.device.arrays import to_host
 from cupf.distributions import MultivariateNormal, Normal
 
 CHANNELS = {"speed": [1.2, 0.9, np.nan, 2.5, -0.4], "birds": [4, 9, np.nan, 1, 3]}

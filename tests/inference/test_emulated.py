@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from support.device.lockstep import emulated_gpu
 from support.fitting import BOUNDS, PRIORS, assert_same_fit
 from support.kalman import kalman_filter, kalman_smoother
-from support.lockstep import emulated_gpu
 from support.models import WALK_Y, Walk
 
 import cupf
@@ -23,8 +23,7 @@ def exact(rho, sigma):
     return kalman_filter(WALK_Y, **Walk(rho, sigma).system()).log_likelihood
 
 
-def test_smooth(monkeypatch):
-    monkeypatch.setattr("cupf.filtering.smoothing.smooth.free_bytes", lambda: 1 << 30)
+def test_smooth():
     smoothed = cupf.ParticleFilter(Walk(), 500, batch=16, **KEYWORDS).smooth(WALK_Y, n_paths=100)
     errors = smoothed.mean - kalman_smoother(WALK_Y, **Walk().system()).mean[:, 0]
     assert (np.abs(errors.mean(axis=0)) < 5 * errors.std(axis=0) / 4).all() and errors.std() < 0.1
@@ -42,4 +41,4 @@ def test_if2_climbs_and_resumes():
     )
     assert_same_fit(first.resume(7), whole)
     assert exact(whole.model.rho, whole.model.sigma) > exact(0.9, 0.1) + 0.5
-    assert abs(whole.log_likelihood - exact(whole.model.rho, whole.model.sigma)) < 5 * whole.standard_error
+    assert abs(whole.log_likelihood - exact(whole.model.rho, whole.model.sigma)) < 5 * whole.standard_error < 0.5

@@ -1,4 +1,4 @@
-"""The priors' density on the free scale, against SciPy and numerical slopes."""
+"""The priors' density on the unconstrained scale, against SciPy and numerical slopes."""
 
 import numpy as np
 import pytest
@@ -28,8 +28,11 @@ PRIORS = [
 @pytest.mark.parametrize("prior", PRIORS, ids=lambda prior: prior.dist.name)
 def test_the_density_is_the_slope_of_the_cdf(prior):
     priors = Priors(Offsets(), {"centre": prior})
-    space, natural = priors.space, prior.ppf(np.random.default_rng(1).uniform(0.05, 0.95, (20, 4)))
-    free = space.free(natural)
-    slopes = (prior.cdf(space.natural(free + 1e-4)) - prior.cdf(space.natural(free - 1e-4))) / 2e-4
-    gaps = priors.log_density(free, {"centre": natural}) - np.log(np.abs(slopes)).sum(axis=1)
+    parameters, constrained = priors.parameters, prior.ppf(np.random.default_rng(1).uniform(0.05, 0.95, (20, 4)))
+    unconstrained = parameters.unconstrained(constrained)
+    slopes = (
+        prior.cdf(parameters.constrained(unconstrained + 1e-4))
+        - prior.cdf(parameters.constrained(unconstrained - 1e-4))
+    ) / 2e-4
+    gaps = priors.log_density(unconstrained, {"centre": constrained}) - np.log(np.abs(slopes)).sum(axis=1)
     assert np.ptp(gaps) < 1e-5

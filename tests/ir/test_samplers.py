@@ -6,11 +6,11 @@ import re
 import numpy as np
 import pytest
 from scipy import special, stats
-from support.compilers import ARCHITECTURES, nvrtc
-from support.elementwise import BUILDS, KERNEL, each_row
+from support.device.compilers import ARCHITECTURES, nvrtc
+from support.device.elementwise import BUILDS, KERNEL, each_row
 
 from cupf.device.sources import source
-from cupf.ir import numpy_samplers as samplers
+from cupf.ir import numpy_samplers
 
 DRAWS = 100_000
 RARE = 1e-6  # the chance that one sound comparison fails
@@ -54,7 +54,7 @@ def draw_pairs(backend, dtype, family, *arguments, size=DRAWS):
     if backend != "numpy":
         return compiled_pairs(backend, dtype, family, *arguments, key=key)
     generator = np.random.default_rng(key)
-    drawn = np.stack([getattr(samplers, family)(generator, *arguments) for _ in range(2)])
+    drawn = np.stack([getattr(numpy_samplers, family)(generator, *arguments) for _ in range(2)])
     assert drawn.dtype == (np.float64 if family == "log_gamma" else dtype)
     return drawn.astype(np.float64)
 
@@ -204,8 +204,8 @@ def test_only_a_binomial_outside_the_domain_gives_nan(draw, dtype):
 @pytest.mark.parametrize("shape", [(), (0,), (2, 3)])
 def test_numpy_draws_keep_the_shape(shape):
     generator, ones = np.random.default_rng(1), np.ones(shape, np.float32)
-    assert samplers.binomial(generator, ones, ones).shape == shape
-    assert [getattr(samplers, family)(generator, ones).shape for family in FAMILIES[1:]] == [shape] * 3
+    assert numpy_samplers.binomial(generator, ones, ones).shape == shape
+    assert [getattr(numpy_samplers, family)(generator, ones).shape for family in FAMILIES[1:]] == [shape] * 3
 
 
 @pytest.mark.parametrize("build", BUILDS)
@@ -240,8 +240,11 @@ def test_a_rare_event_takes_exactly_its_share_of_numpys_uniforms(dtype, chance):
 
     for n in (1, 1e6):
         arguments = np.array([[n], [chance / n]], dtype)
-        assert [samplers.binomial(primed(share), *arguments)[0] for share in (0.999, 1.001)] == [1, 0]
-    assert [samplers.poisson(primed(share), np.array([chance], dtype))[0] > 0 for share in (0.999, 1.001)] == [1, 0]
+        assert [numpy_samplers.binomial(primed(share), *arguments)[0] for share in (0.999, 1.001)] == [1, 0]
+    assert [numpy_samplers.poisson(primed(share), np.array([chance], dtype))[0] > 0 for share in (0.999, 1.001)] == [
+        1,
+        0,
+    ]
 
 
 @pytest.mark.parametrize("build", BUILDS)

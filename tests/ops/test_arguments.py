@@ -89,7 +89,7 @@ def test_an_interrupted_call_does_not_answer_for_the_next(monkeypatch):
     cloud, good = cupy.ones((10**7, 3)), cupy.zeros(10**7, np.int64)
     bad = good - 2
     with monkeypatch.context() as patch:
-        patch.setattr(Faults, "verdict", interrupt)
+        patch.setattr(Faults, "status", interrupt)
         with pytest.raises(KeyboardInterrupt):
             cupf.cross_covariance(cloud, cloud, good)
     with pytest.raises(ValueError, match="out of range"):

@@ -5,7 +5,7 @@ import scipy.signal
 from support.views import need_gpu_memory, scrambled
 
 import cupf
-from cupf.device.cuda import to_host
+from cupf.device.arrays import to_host
 
 # batch, channels, filters, trailing axes
 SHAPES = [(1, 5, 7, (33,)), (3, 3, 2, (5, 9)), (9, 17, 11, (3, 2, 5)), (18, 9, 35, (13,)), (5, 1, 4, ())]

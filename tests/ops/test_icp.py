@@ -5,7 +5,7 @@ from scipy.spatial.transform import Rotation
 from support.views import scrambled
 
 import cupf
-from cupf.device.cuda import to_host
+from cupf.device.arrays import to_host
 
 
 def surface(points, seed=0):

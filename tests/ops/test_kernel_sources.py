@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support.compilers import ARCHITECTURES, nvrtc
+from support.device.compilers import ARCHITECTURES, nvrtc
 
 from cupf.device.sources import source
 
@@ -33,9 +33,15 @@ INSTANCES = {
 }
 
 
+SHARING = ("ops/max_argmax.cu", "ops/cross_covariance.cu", "ops/track.cu")  # their kernels use shared memory
+MOST_SHARED_BYTES = 16 * 1024  # so that four blocks fit the 64 KB of the oldest card
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("file", INSTANCES)
 def test_kernels_compile_and_fit_the_smallest_shared_memory(file, architecture):
     log, _ = nvrtc(source(file), architecture, INSTANCES[file])
     assert log.count("Compiling entry function") == len(INSTANCES[file])
-    assert all(int(size) <= 64 * 1024 for size in re.findall(r"(\d+) bytes smem", log))
+    sizes = [int(size) for size in re.findall(r"(\d+) bytes smem", log)]
+    assert len(sizes) == len(INSTANCES[file]) * (file in SHARING)
+    assert max(sizes, default=0) <= MOST_SHARED_BYTES

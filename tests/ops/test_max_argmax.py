@@ -4,7 +4,7 @@ from numpy.testing import assert_array_equal
 from support.views import need_gpu_memory, scrambled
 
 import cupf
-from cupf.device.cuda import to_host
+from cupf.device.arrays import to_host
 
 DTYPES = [
     "float16",

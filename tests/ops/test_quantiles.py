@@ -3,23 +3,26 @@
 import numpy as np
 import pytest
 from scipy.special import logsumexp
-from support.compilers import ARCHITECTURES, nvrtc
-from support.lockstep import PLACES, array_module_at
+from support.device.compilers import ARCHITECTURES, nvrtc
+from support.device.lockstep import PLACES, array_module_at
 
-from cupf.device.cuda import Card, to_host
+from cupf.device.arrays import to_host
+from cupf.device.cuda import DeviceInfo
 from cupf.device.sources import source
 from cupf.ops import quantiles
 
 # Enough particles for several blocks to share a row.
 MANY = 20_003
 
-KERNELS = tuple(f"{name}_float{bits}" for name in ("select_alone", "tally_slice", "narrow_board") for bits in (32, 64))
+KERNELS = tuple(
+    f"{name}_float{bits}" for name in ("select_alone", "histogram_slice", "select_digit_shared") for bits in (32, 64)
+)
 
 
 @pytest.fixture(params=PLACES)
 def xp(request, monkeypatch):
     if request.param == "emulated":
-        monkeypatch.setattr(quantiles, "card", lambda device: Card("emulated", 4, 0, 0))
+        monkeypatch.setattr(quantiles, "device_info", lambda device: DeviceInfo("emulated", 4, 0, 0))
     with array_module_at(request.param) as module:
         yield module
 

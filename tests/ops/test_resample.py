@@ -7,13 +7,13 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from scipy import stats
-from support.compilers import ARCHITECTURES, nvrtc
-from support.lockstep import PLACES, array_module_at
+from support.device.compilers import ARCHITECTURES, nvrtc
+from support.device.lockstep import PLACES, array_module_at
 
 import cupf
-from cupf.device.cuda import on_gpu, to_host
+from cupf.device.arrays import on_gpu, to_host
 from cupf.device.sources import source
-from cupf.engines.numpy.resampling import SCHEMES, ancestors
+from cupf.engines.numpy.resampling import SCHEMES
 
 BELOW_ONE = 1 - 2.0**-53
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
@@ -196,16 +196,6 @@ def test_bad_arguments_are_refused(xp, weights, options, message):
 def test_what_is_no_array_of_weights_is_refused(weights, message):
     with pytest.raises((TypeError, ValueError), match=message):
         cupf.resample(weights)
-
-
-@every_scheme
-def test_the_engine_draws_each_row_from_its_own_generator(scheme):
-    weights = np.tile([0.6, 0.3, 0.1], (3000, 1))
-    chosen = ancestors(weights, scheme, np.random.default_rng(9).spawn(3000))
-    assert (weights == [0.6, 0.3, 0.1]).all()
-    assert np.array_equal(ancestors(weights[:50], scheme, np.random.default_rng(9).spawn(100)[50:]), chosen[50:100])
-    counts = children(chosen)
-    assert (np.abs(counts.mean(axis=0) - [1.8, 0.9, 0.3]) < 4.5 * counts.std(axis=0) / np.sqrt(3000)).all()
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from cupf.device.cuda import to_host
+from cupf.device.arrays import to_host
 
 BY_STEP = ("increments", "ess", "resampled", "dropped", "mean", "var", "cov", "quantiles", "history")
 

@@ -8,7 +8,7 @@ from scipy import stats
 
 import cupf
 from cupf.distributions import Normal
-from cupf.inference.likelihood import Share
+from cupf.inference.likelihood import Likelihood
 
 PRIORS = {"rho": stats.beta(2, 2, loc=-1, scale=2), "sigma": stats.gamma(2, scale=0.5)}
 BOUNDS = {"rho": (-1, 1), "sigma": (0, np.inf)}
@@ -33,7 +33,7 @@ class Offsets(cupf.Model):
 
 def interrupt_at(monkeypatch, *calls):
     """Presses Ctrl-C during those runs of a fit's filters, counted from 1."""
-    counter, run = itertools.count(1), Share.run
+    counter, run = itertools.count(1), Likelihood.run
 
     def interrupted(*arguments):
         outcome = run(*arguments)
@@ -41,7 +41,7 @@ def interrupt_at(monkeypatch, *calls):
             raise KeyboardInterrupt
         return outcome
 
-    monkeypatch.setattr(Share, "run", interrupted)
+    monkeypatch.setattr(Likelihood, "run", interrupted)
 
 
 def assert_same_fit(first, second):

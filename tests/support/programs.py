@@ -8,10 +8,11 @@ import pytest
 import cupf
 from cupf.device.sources import source
 from cupf.engines.codegen import model_source
+from cupf.engines.numpy import evaluate
+from cupf.ir.program import Signature, Varied
 from cupf.layout import Layout
-from cupf.tracer.signature import Signature
-from cupf.tracer.trace import trace_filter
-from support.compilers import host_library
+from cupf.tracer import trace_filter
+from support.device.compilers import host_library
 
 BACKENDS = ["cpu", "g++", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -21,24 +22,24 @@ _SIZES = {}  # of the results of each set of pieces, as found while tracing
 
 _HARNESS = """
 template <class Stage>
-double run(real (&x)[model::STATES], const double* constants, const double* tables, const double* feeds,
+double run(real (&x)[model::STATES], const double* constants, const double* tables, const double* inputs,
            Stream& stream) {
-  real narrow[model::NARROW + 1], normals[Stage::NORMALS + 1], uniforms[Stage::UNIFORMS + 1];
-  for (int k = 0; k < model::NARROW; ++k) narrow[k] = constants[k];
-  typename Stage::Row row;
-  Stage::prepare(constants, tables, feeds, row);
+  real reals[model::REAL_CONSTANTS + 1], normals[Stage::NORMALS + 1], uniforms[Stage::UNIFORMS + 1];
+  for (int k = 0; k < model::REAL_CONSTANTS; ++k) reals[k] = constants[k];
+  typename Stage::StepValues values;
+  Stage::prepare(constants, tables, inputs, values);
   fill<Draw::NORMAL, Stage::NORMALS>(stream, normals);
   fill<Draw::UNIFORM, Stage::UNIFORMS>(stream, uniforms);
-  return Stage::apply(x, narrow, constants, tables, row, normals, uniforms, stream);
+  return Stage::apply(x, reals, constants, tables, values, normals, uniforms, stream);
 }
 
 extern "C" void run_stage(int stage, int filter, int count, real (*states)[model::STATES], double* weights,
-                          const double* constants, const double* tables, const double* feeds) {
+                          const double* constants, const double* tables, const double* inputs) {
   using namespace model;
-  constexpr decltype(&run<Initial>) stages[] = {run<Initial>, run<Renew>, run<Transition>, run<Observation>};
+  constexpr decltype(&run<Initial>) stages[] = {run<Initial>, run<BeginStep>, run<Transition>, run<Observation>};
   for (int particle = 0; particle < count; ++particle) {
     Stream stream = {{0, (u32)particle, (u32)stage, (u32)filter}, 1};
-    weights[particle] = stages[stage](states[particle], constants, tables, feeds, stream);
+    weights[particle] = stages[stage](states[particle], constants, tables, inputs, stream);
   }
 }
 """
@@ -52,6 +53,22 @@ def each_way(on_gpu=("float32", "float64")):
     return pytest.mark.parametrize(("backend", "dtype", "hoisted"), ways)
 
 
+def run_stage(program, name, state, *, varied=None, noise=None, y=(), **inputs):
+    """One stage on one filter. `state` and `noise` have a row for each value, and a column for each particle."""
+    inputs = {"t": 0, "dt": 1} | inputs
+    stage, constants = program.stages[name], program.constants({k: np.array([v]) for k, v in (varied or {}).items()})
+    arrays = [
+        np.full((1, 1), y[each.position] if each.kind == "y" else inputs[each.kind], float)
+        for each in stage.step_inputs
+    ]
+    values = evaluate.prepare(program, name, constants, arrays, np.dtype(float))
+    state, noise = np.array(state, float)[:, None], noise and np.array(noise, float)[:, None]
+    given = state.copy()
+    moved, weight = evaluate.apply(program, name, values, 0, list(state), [np.random.default_rng(0)], noise)
+    assert np.array_equal(state, given)
+    return np.array(moved)[:, 0], weight if weight is None else np.broadcast_to(weight, state[0].shape)[0]
+
+
 def model_code(program, dtype):
     return source("model.cuh", {"model.cuh": model_source(program, dtype).code})
 
@@ -63,13 +80,13 @@ class Built:
         self.program, self.library = program, host_library(model_code(program, dtype) + _HARNESS)
 
     def run(self, name, states, constants, value_of):
-        """Moves the (B, P, D) states in place, and returns their log-weights. `value_of(feed)` is a number or (B,)."""
+        """Moves the (B, P, D) states in place, and returns their log-weights. `value_of(each)` is a number or (B,)."""
         stage, weights = self.program.stages[name], np.zeros(states.shape[:2])
-        feeds = np.zeros((len(states), len(stage.feeds)))
-        for column, feed in enumerate(stage.feeds):
-            feeds[:, column] = value_of(feed)
+        inputs = np.zeros((len(states), len(stage.step_inputs)))
+        for column, each in enumerate(stage.step_inputs):
+            inputs[:, column] = value_of(each)
         for which, own in enumerate(np.broadcast_to(constants, (len(states), constants.shape[1]))):
-            arrays = states[which], weights[which], own, self.program.tables, feeds[which]
+            arrays = states[which], weights[which], own, self.program.tables, inputs[which]
             pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
             self.library.run_stage(list(self.program.stages).index(name), which, states.shape[1], *pointers)
         return weights
@@ -111,10 +128,10 @@ def results_of(backend, dtype, pieces, starts, particles=1, **options):
     """For each piece, its results in float64: (rows of `starts`, particles, values)."""
     model, varied = Probe(pieces, starts[0], **options), {"start": np.asarray(starts, float)}
     if backend == "g++":
-        program = trace_filter(model, Signature(Layout(((),)), varied=(("start", np.shape(starts[0])),)))
+        program = trace_filter(model, Signature(Layout(((),)), varied=(Varied("start", np.shape(starts[0])),)))
         built, states = Built(program, dtype), np.zeros((len(starts), particles, program.n_states), dtype)
         for stage in ("initial", "transition"):
-            built.run(stage, states, program.constants(varied), lambda feed: float(feed.kind == "dt"))
+            built.run(stage, states, program.constants(varied), lambda each: float(each.kind == "dt"))
     else:
         settings = {"record": ("history",), "dtype": dtype, "device": backend, "seed": 1}
         states = cupf.ParticleFilter(model, particles, vary=varied, **settings).run([0.0]).history.particles[:, 0]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cupf.device.cuda import free_bytes
+from cupf.device.memory import free_gpu_bytes
 
 
 def scrambled(xp, array, rng):
@@ -24,5 +24,5 @@ def scrambled(xp, array, rng):
 
 
 def need_gpu_memory(gigabytes):
-    if free_bytes() < gigabytes * 1e9:
+    if free_gpu_bytes() < gigabytes * 1e9:
         pytest.skip(f"needs {gigabytes} GB on the GPU")

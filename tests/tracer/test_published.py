@@ -5,13 +5,14 @@ import functools
 
 import numpy as np
 import pytest
-from support.lockstep import emulated_gpu
+from support.device.lockstep import emulated_gpu
 from support.particle import flattened, weighted_paths
 from support.published import MODELS, RaoBlackwellised, Seir, Switching
 
 import cupf
 
 PATHS, FILTERS = 1500, 8
+NOISIER = 3  # how many times the reference's standard error a filter's spread may be
 
 
 def data_of(cls):
@@ -36,8 +37,10 @@ def check(cls, dtype, device, varied=False):
     result = pf.run(y, times=times, inputs=inputs)
     found = np.column_stack([np.exp(result.log_likelihood), flattened(result.mean, 2)[:, -1]])
     expected, errors = reference(cls)
-    errors = np.hypot(errors, found.std(axis=0) / np.sqrt(FILTERS))
-    assert (np.abs(found.mean(axis=0) - expected) <= 4.5 * errors + 1e-5 * np.abs(expected)).all()
+    # The tolerance comes from the reference alone. A filter has a particle for each of its paths, and so its noise.
+    rounding = 1e-5 * np.abs(expected)
+    assert (found.std(axis=0, ddof=1) <= NOISIER * errors + rounding).all()
+    assert (np.abs(found.mean(axis=0) - expected) <= 4.5 * np.sqrt(1 + 2 / FILTERS) * errors + rounding).all()
 
 
 @pytest.mark.parametrize("varied", [False, True])

@@ -12,11 +12,11 @@ from scipy import special, stats
 import cupf
 from cupf.distributions import MultivariateNormal, NegativeBinomial, Normal
 from cupf.errors import ObservationShapeError
+from cupf.ir.program import Signature, Varied
 from cupf.layout import Layout
 from cupf.symbolic import context
+from cupf.tracer import trace_filter, trace_simulation
 from cupf.tracer.attributes import attribute_shape, snapshot
-from cupf.tracer.signature import Signature
-from cupf.tracer.trace import trace_filter, trace_simulation
 
 GLOBAL_TABLE = np.arange(3.0)
 GLOBAL_GENERATOR = np.random.default_rng(0)
@@ -42,7 +42,7 @@ class Walk(cupf.Model):
 
 def trace(observed=(), varied=(), **members):
     model = type("Changed", (Walk,), members)()
-    return trace_filter(model, Signature(Layout((observed,)), (("rain", ()),), varied))
+    return trace_filter(model, Signature(Layout((observed,)), (("rain", ()),), tuple(Varied(*each) for each in varied)))
 
 
 def branches(self, x, step):
@@ -213,7 +213,6 @@ def test_shows_the_line_and_the_remedy(transition, remedy):
         ({"log_density": lambda self, y, x, step: Normal(x[0], 1)}, r"Return its .log_density\(y\)"),
         ({"log_density": lambda self, y, x, step: Normal(x[0], 1).logpdf(y)}, r"distribution.log_density"),
         ({"observation": lambda self, x, step: NegativeBinomial(x[0], 1)}, "mean=..., size=..."),
-        ({"transition": lambda self, x, step: x + step.inputs.get("rian", 0)}, "'rian'.*never reads 'rain'"),
         ({"max_dt": 0}, "positive"),
         ({"max_dt": np.nan}, "positive"),
         ({"initial": lambda self, step: {}}, "empty"),

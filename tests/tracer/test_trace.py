@@ -1,4 +1,4 @@
-"""The stages that a model becomes: attributes, accumulators, angles, proposals, densities and moving attributes."""
+"""The stages that a model becomes: attributes, accumulators, angles, proposals and densities."""
 
 import functools
 import math
@@ -9,32 +9,18 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 from scipy import interpolate, stats
+from support.programs import run_stage
 
 import cupf
 from cupf.distributions import MultivariateNormal, Normal, Poisson
 from cupf.engines.numpy import evaluate
 from cupf.errors import NoDensity
+from cupf.ir.program import Signature, Varied
 from cupf.layout import Layout
-from cupf.tracer.attributes import parameters, snapshot
-from cupf.tracer.signature import Moving, Signature
-from cupf.tracer.trace import trace_filter, trace_simulation, trace_transition_density
+from cupf.tracer import trace_filter, trace_simulation, trace_transition_density
+from cupf.tracer.attributes import public_attributes, snapshot
 
 SCALAR = Signature(Layout(((),)))
-
-
-def run(program, name, state, *, varied=None, noise=None, y=(), **feeds):
-    """One stage on one filter. `state` and `noise` have a row for each value, and a column for each particle."""
-    feeds = {"t": 0, "dt": 1} | feeds
-    stage, constants = program.stages[name], program.constants({k: np.array([v]) for k, v in (varied or {}).items()})
-    arrays = [
-        np.full((1, 1), y[feed.position] if feed.kind == "y" else feeds[feed.kind], float) for feed in stage.feeds
-    ]
-    rows = evaluate.prepare(program, name, constants, arrays, np.dtype(float))
-    state, noise = np.array(state, float)[:, None], noise and np.array(noise, float)[:, None]
-    given = state.copy()
-    moved, weight = evaluate.apply(program, name, rows, 0, list(state), [np.random.default_rng(0)], noise)
-    assert np.array_equal(state, given)
-    return np.array(moved)[:, 0], weight if weight is None else np.broadcast_to(weight, state[0].shape)[0]
 
 
 class Drift(cupf.Model):
@@ -83,11 +69,11 @@ class Cached(Drift):
 def test_attributes_of_any_kind_are_read_and_varied_and_left_alone(make):
     model = make()
     assert model.doubled == 1
-    before = parameters(model)
-    assert run(trace_filter(snapshot(model), SCALAR), "initial", [[0]])[0] == pytest.approx(2.5)
-    program = trace_filter(snapshot(model), Signature(SCALAR.observed, varied=(("rate", ()),)))
-    assert run(program, "initial", [[0]], varied={"rate": 3})[0] == pytest.approx(15)
-    assert parameters(model) == before and model.doubled == 1
+    before = public_attributes(model)
+    assert run_stage(trace_filter(snapshot(model), SCALAR), "initial", [[0]])[0] == pytest.approx(2.5)
+    program = trace_filter(snapshot(model), Signature(SCALAR.observed, varied=(Varied("rate", ()),)))
+    assert run_stage(program, "initial", [[0]], varied={"rate": 3})[0] == pytest.approx(15)
+    assert public_attributes(model) == before and model.doubled == 1
 
 
 def test_a_varied_attribute_keeps_its_kind():
@@ -99,8 +85,8 @@ def test_a_varied_attribute_keeps_its_kind():
 
         transition, observation = (lambda self, x, step: x), (lambda self, x, step: Normal())
 
-    program = trace_filter(Own(), Signature(SCALAR.observed, varied=(("shares", (2,)), ("rate", ()))))
-    state = run(program, "initial", [[0]] * 4, varied={"shares": [0.125, 0.5], "rate": 3})[0]
+    program = trace_filter(Own(), Signature(SCALAR.observed, varied=(Varied("shares", (2,)), Varied("rate", ()))))
+    state = run_stage(program, "initial", [[0]] * 4, varied={"shares": [0.125, 0.5], "rate": 3})[0]
     assert (state.ravel().tolist(), program.max_dt) == ([0.125, 0.5, 0.375, 3], 0.25)
 
 
@@ -126,7 +112,7 @@ def test_threads_trace_at_once():
     def moved(rate):
         model = Waiting()
         model.rate = rate
-        return run(trace_filter(model, SCALAR), "transition", [[1]])[0].item()
+        return run_stage(trace_filter(model, SCALAR), "transition", [[1]])[0].item()
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(moved, [0.5, 1.5, 2.5])) == [1.5, 2.5, 3.5]
@@ -150,10 +136,12 @@ def test_a_dict_state_with_accumulators_angles_and_a_flag():
     program = trace_simulation(Outbreak(), Signature(None))
     assert (program.n_states, program.observed) == (7, Layout(((2,), ()), ("a", "b")))
     state = np.array([[-1, 2, 2], [0, 0, 0], [5, 5, 5], [0, 0, 1], [9] * 3, [9] * 3, [9] * 3])
-    assert run(program, "transition", state)[0][:4].tolist() == [[-1, 2, 2], [1, 1, 1], [6, 6, 6], [1, 0, 1]]
-    assert np.array_equal(run(program, "renew", state, first=1)[0], state)
-    assert np.array_equal(run(program, "renew", state, first=0)[0], state * np.array([[1, 0, 0, 0, 1, 1, 1]]).T)
-    drawn, weight = run(program, "observation", state)
+    assert run_stage(program, "transition", state)[0][:4].tolist() == [[-1, 2, 2], [1, 1, 1], [6, 6, 6], [1, 0, 1]]
+    assert np.array_equal(run_stage(program, "begin_step", state, first=1)[0], state)
+    assert np.array_equal(
+        run_stage(program, "begin_step", state, first=0)[0], state * np.array([[1, 0, 0, 0, 1, 1, 1]]).T
+    )
+    drawn, weight = run_stage(program, "observation", state)
     assert weight is None and drawn[[4, 6]].tolist() == [[0, 0, 0], [-1, 2, 2]]
     features = evaluate.features(program, list(state))
     assert np.array_equal(features, [np.cos(state[0]), *state[1:], np.sin(state[0])])
@@ -168,8 +156,8 @@ def test_log_density_sees_a_column_as_it_expects_and_is_skipped_where_all_is_mis
 
     program = trace_filter(Own(), Signature(Layout((given,))))
     expected = np.logaddexp(stats.norm.logpdf(1, [0, 4], 2), -3)
-    assert run(program, "observation", [[0, 4]], y=[1])[1] == pytest.approx(expected)
-    assert run(program, "observation", [[0, 4]], y=[np.nan])[1].tolist() == [0, 0]
+    assert run_stage(program, "observation", [[0, 4]], y=[1])[1] == pytest.approx(expected)
+    assert run_stage(program, "observation", [[0, 4]], y=[np.nan])[1].tolist() == [0, 0]
 
 
 def test_a_proposal_guides_only_where_y_is_complete():
@@ -182,10 +170,10 @@ def test_a_proposal_guides_only_where_y_is_complete():
 
     program = trace_filter(Guided(), Signature(Layout(((), ()), ("b", "a"))))
     assert program.stages["transition"].n_normals == 1
-    (moved,), weight = run(program, "transition", [[1, 3]], y=[9, 5], noise=[[0.5, -1]])
+    (moved,), weight = run_stage(program, "transition", [[1, 3]], y=[9, 5], noise=[[0.5, -1]])
     assert moved.tolist() == [4, 2]
     assert weight == pytest.approx(stats.norm.logpdf(moved, [1.5, 3.5], 0.25) - stats.norm.logpdf(moved, [3, 4], 2))
-    (moved,), weight = run(program, "transition", [[1, 3]], y=[np.nan, 5], noise=[[0.5, -1]])
+    (moved,), weight = run_stage(program, "transition", [[1, 3]], y=[np.nan, 5], noise=[[0.5, -1]])
     assert (moved.tolist(), weight.tolist()) == ([1.625, 3.25], [0, 0])
 
 
@@ -201,7 +189,7 @@ class Pair(Drift):
 
 def test_the_density_of_a_transition():
     state = [[1], [5], [0.3], [-1]]
-    moved, weight = run(trace_transition_density(Pair(), SCALAR), "transition", state, dt=2)
+    moved, weight = run_stage(trace_transition_density(Pair(), SCALAR), "transition", state, dt=2)
     assert moved.tolist() == state
     assert weight == pytest.approx(stats.multivariate_normal.logpdf([0.3, -1], [1.5, 0.5], 2 * Pair.cov))
 
@@ -221,29 +209,14 @@ def test_a_transition_without_a_density(members):
         trace_transition_density(type("Changed", (Pair,), members)(), SCALAR)
 
 
-def test_moving_attributes():
-    moving = (Moving("start", (), lambda u: u), Moving("rate", (), np.exp))
-    varied = {"start centre": 10, "start sd": 2, "rate centre": 0, "rate sd": 0.5, "keep swarm": 0}
-    program = trace_filter(Drift(), Signature(SCALAR.observed, varied=tuple((name, ()) for name in varied)), moving)
-    state, noise = [[4], [5], [6]], [[1], [2], [3]]
-    assert run(program, "initial", state, varied=varied, noise=noise)[0].ravel().tolist() == [15, 12, 1]
-    kept = varied | {"keep swarm": 1}
-    assert run(program, "initial", state, varied=kept, noise=noise)[0].ravel().tolist() == [10, 7, 7]
-    assert run(program, "renew", state, varied=varied, noise=[[2]])[0].ravel().tolist() == [4, 5, 7]
-    assert run(program, "transition", state, varied=varied, noise=[[0]])[0].ravel() == pytest.approx(
-        [4 + np.e**6, 5, 6]
-    )
-    assert evaluate.features(program, state) == [[5], [6]]
-
-
 def test_what_the_model_reads_is_known():
     class Own(Drift):
         def transition(self, x, step):
-            return x + step.inputs["rain"][1] + step.inputs.get("snow", 0)
+            return x + step.inputs["rain"][1] + step.inputs.get("suns", 0)
 
     program = trace_filter(Own(), Signature(SCALAR.observed, (("rain", (3,)), ("sun", ()))))
     assert (program.reads_dt, program.inputs_read) == (False, {"rain"})
-    assert program.stages["transition"].feeds == (("input", "rain", 1),)
+    assert program.stages["transition"].step_inputs == (("covariate", "rain", 1),)
     assert trace_filter(Drift(), SCALAR).reads_dt
 
 

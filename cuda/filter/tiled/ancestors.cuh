@@ -1,80 +1,88 @@
-// Finds a tile's ancestors on a ladder. In an ordered scheme they nearly all lie in two or three neighbouring tiles,
-// which mark the places that they own. Those past 32 tiles are found one by one, so no weights make a step slow.
+// Finds the ancestors of a new tile on the hierarchical CDF. In an ordered scheme nearly all lie in two or three
+// neighbouring old tiles, the sources, which scatter their offspring. Slots left over after 32 sources are searched for
+// one by one, so no weights make a step slow.
 #pragma once
 #include "filter/tiled/cdf.cuh"
 #include "filter/offspring_scatter.cuh"
 
-constexpr int PANES_AT_ONCE = 2;
+constexpr int SOURCES_AT_ONCE = 2;
 
-// Both saturate.
-__device__ __forceinline__ u32 reach_of(float units) { return __float2uint_rz(units); }
-__device__ __forceinline__ u64 reach_of(double units) { return __double2ull_rz(units); }
+// Both saturate, so a value before the new tile becomes 0.
+__device__ __forceinline__ u32 to_scaled_cdf(float units) { return __float2uint_rz(units); }
+__device__ __forceinline__ u64 to_scaled_cdf(double units) { return __double2ull_rz(units); }
 
-// An old tile, as seen from a new one whose first place is at the position `origin`. Each lane holds one.
-struct Pane {
+// An old tile's interval, in the scaled CDF of a new tile whose first slot is at `origin`. Each lane holds one.
+struct SourceTile {
   real start, width;
-  Count limit;  // where the next pane starts, to the bit
+  Fixed limit;  // exactly where the next source starts
 
-  __device__ __forceinline__ Pane(const Job& job, Bracket tile, u64 origin) {
-    constexpr Count FULL = Count(TILE) << POINT;
-    const real per_position = job.sizes.particles * real(Count(1) << POINT) * real(0x1p-63);
+  __device__ __forceinline__ SourceTile(const Arguments& args, CdfInterval tile, u64 origin) {
+    constexpr Fixed FULL = Fixed(TILE) << POINT;
+    const real per_position = args.sizes.particles * real(Fixed(1) << POINT) * real(0x1p-63);
     start = (real)(i64)(tile.begin - origin) * per_position;
     width = (real)(tile.end - tile.begin) * per_position;
-    limit = tile.end == WHOLE ? FULL : min(reach_of((real)(i64)(tile.end - origin) * per_position), FULL);
+    limit = tile.end == CDF_ONE ? FULL : min(to_scaled_cdf((real)(i64)(tile.end - origin) * per_position), FULL);
   }
 
-  // Marks for the pane of one lane, whose first particle is `first`. All lanes call it.
-  __device__ __forceinline__ void mark(Marker marker, int lane, int first, const Fractions& fractions) const {
+  // Scatters the source that `lane` holds, whose first particle is `first`. Every thread calls it.
+  __device__ __forceinline__ void write(OffspringScatter scatter, int lane, int first,
+                                        const ThreadCdf& thread_cdf) const {
     const real from = __shfl_sync(ALL_LANES, start, lane), across = __shfl_sync(ALL_LANES, width, lane);
-    const Count most = __shfl_sync(ALL_LANES, limit, lane);
-    marker.mark(first + threadIdx.x * ITEMS, [&](int i) { return min(reach_of(fma(fractions.at(i), across, from)), most); });
+    const Fixed most = __shfl_sync(ALL_LANES, limit, lane);
+    scatter.write(first + threadIdx.x * ITEMS,
+                  [&](int i) { return min(to_scaled_cdf(fma(thread_cdf.at(i), across, from)), most); });
   }
 };
 
-// Every thread calls it. Barriers as for `Marks`, of which the last is the caller's.
-__device__ __forceinline__ void find_in_order(Ladder ladder, const u64* ends, Marks& marks, Spot spot,
-                                              const Targets& targets, int (&ancestors)[ITEMS]) {
-  const u64 origin = min((u32)spot.first * targets.spacing, WHOLE - 1);
-  const Bracket nearest = ladder.bracket<true>(ends, origin), own = ladder.along_lanes(ends, nearest);
-  const Pane pane(ladder.job, own, origin);
-  const Marker marker(marks, targets);
-  const u32 through = marker.places_within(pane.limit), before = __shfl_up_sync(ALL_LANES, through, 1);
+// For an ordered scheme. Every thread calls it. It has one barrier, or two if stratified, and another must pass before
+// the next call.
+__device__ __forceinline__ void find_in_order(HierarchicalCdf levels, const u64* ends, SlotOwners& slots,
+                                              TileIndex where, const SlotPositions& positions,
+                                              int (&ancestors)[ITEMS]) {
+  const u64 origin = min((u32)where.first * positions.spacing, CDF_ONE - 1);
+  const CdfInterval nearest = levels.locate_tile<true>(ends, origin), own = levels.along_lanes(ends, nearest);
+  const SourceTile source(levels.args, own, origin);
+  const OffspringScatter scatter(slots, positions);
+  const u32 through = scatter.slots_within(source.limit), before = __shfl_up_sync(ALL_LANES, through, 1);
   u32 owning = __ballot_sync(ALL_LANES, through > (lane_index() ? before : 0));
 #pragma unroll 1
   while (owning) {
-    Fractions fractions[PANES_AT_ONCE] = {};  // read together, so that their waits overlap
+    ThreadCdf thread_cdf[SOURCES_AT_ONCE] = {};  // read together, so that their waits overlap
     u32 unread = owning;
 #pragma unroll
-    for (int p = 0; p < PANES_AT_ONCE; ++p, unread &= unread - 1)
-      if (unread) fractions[p] = ladder.read_cdf(nearest.index + __ffs(unread) - 1);
+    for (int p = 0; p < SOURCES_AT_ONCE; ++p, unread &= unread - 1)
+      if (unread) thread_cdf[p] = levels.read_cdf(nearest.index + __ffs(unread) - 1);
 #pragma unroll
-    for (int p = 0; p < PANES_AT_ONCE; ++p, owning &= owning - 1)
-      if (owning) pane.mark(marker, __ffs(owning) - 1, (nearest.index + __ffs(owning) - 1) * TILE, fractions[p]);
+    for (int p = 0; p < SOURCES_AT_ONCE; ++p, owning &= owning - 1)
+      if (owning) source.write(scatter, __ffs(owning) - 1, (nearest.index + __ffs(owning) - 1) * TILE, thread_cdf[p]);
   }
   __syncthreads();
-  marks.collect(ancestors);
-  const u32 marked = __shfl_sync(ALL_LANES, through, 31);
-  if (agreed(marked >= TILE)) return;
+  slots.read_ancestors(ancestors);
+  const u32 filled = of_last_lane(through);
+  if (warp_uniform(filled >= TILE)) return;
 
   // One copy of the search serves all the items, since it is seldom needed.
-  const u64 past = __shfl_sync(ALL_LANES, own.end, 31);
+  const u64 past = of_last_lane(own.end);
 #pragma unroll 1
   for (int i = 0; i < ITEMS; ++i)
-    if (spot.holds(i) && place(i) >= marked) set_item(ancestors, i, ladder.find(ends, max(targets.position(i, spot.index(i)), past)));
+    if (where.holds(i) && slot(i) >= filled)
+      set_item(ancestors, i, levels.find(ends, max(positions.position(i, where.index(i)), past)));
 }
 
-// As `find_in_order`, for any scheme. `ends` are the segments' rungs: that of `ladder` and, for residual resampling,
-// that of the set after it.
-__device__ __forceinline__ void find_ancestors(Ladder ladder, const u64 (*ends)[MOST_PARTS], Marks& marks, Spot spot,
-                                               const Targets& targets, int (&ancestors)[ITEMS]) {
+// As `find_in_order`, for any scheme. `ends` holds the segments' level of `levels` and, for residual resampling, that
+// of the set after it.
+__device__ __forceinline__ void find_ancestors(HierarchicalCdf levels, const u64 (*ends)[MOST_PARTS], SlotOwners& slots,
+                                               TileIndex where, const SlotPositions& positions,
+                                               int (&ancestors)[ITEMS]) {
   if constexpr (ORDERED) {
-    find_in_order(ladder, ends[0], marks, spot, targets, ancestors);
+    find_in_order(levels, ends[0], slots, where, positions, ancestors);
   } else {
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i) {
-      const int index = spot.nearest(i), remainder = targets.is_remainder(index);
-      ancestors[i] = Ladder{ladder.job, ladder.team, ladder.set + remainder}.find(ends[remainder], targets.position(i, index));
+      const int index = where.nearest(i), remainder = positions.is_remainder(index);
+      ancestors[i] = HierarchicalCdf{levels.args, levels.team, levels.set + remainder}.find(
+          ends[remainder], positions.position(i, index));
     }
   }
 }

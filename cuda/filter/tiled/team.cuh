@@ -1,4 +1,5 @@
-// The blocks that share a filter. With more than one, the launch must be cooperative, so that all are running.
+// A team is the blocks that share a filter. With more than one, the launch must be cooperative, so that all
+// of them are running.
 #pragma once
 #include "filter/arguments.cuh"
 
@@ -7,16 +8,16 @@ struct Team {
   int index, member;
   u32 due;  // the count of arrivals that ends the last wait
 
-  __device__ __forceinline__ explicit Team(const Job& job)
-      : index(blockIdx.x / (u32)job.sizes.team_blocks), member(blockIdx.x % (u32)job.sizes.team_blocks), due(0) {}
+  __device__ __forceinline__ explicit Team(const Arguments& args)
+      : index(blockIdx.x / (u32)args.sizes.team_blocks), member(blockIdx.x % (u32)args.sizes.team_blocks), due(0) {}
 
   // A barrier for every thread of the team, after which each sees all that the others wrote.
-  __device__ __forceinline__ void wait(const Job& job) {
+  __device__ __forceinline__ void wait(const Arguments& args) {
     __syncthreads();
-    if (job.sizes.team_blocks == 1) return;
-    due += job.sizes.team_blocks;
+    if (args.sizes.team_blocks == 1) return;
+    due += args.sizes.team_blocks;
     if (threadIdx.x == 0) {
-      u32 *arrivals = job.scratch.arrivals + index * COUNTER_WORDS, seen;
+      u32 *arrivals = args.scratch.arrivals + index * COUNTER_WORDS, seen;
       asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(arrivals) : "memory");
       do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(arrivals) : "memory");
       while ((int)(seen - due) < 0);

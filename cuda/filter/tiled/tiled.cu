@@ -1,6 +1,6 @@
 // The filter for any number of particles. A team of blocks runs all of a filter's steps, then takes the next filter.
-// In a step each tile is gathered from its ancestors, moved, weighed and written in one pass. The team then meets
-// once, and every block ranks the segments for itself, which is quicker than waiting for one that does.
+// In a step each tile is gathered from its ancestors, moved, weighed and written in one pass. The team then has
+// one barrier, and every block scans the segments for itself, which is quicker than waiting for one that does.
 #include "filter/tiled/ancestors.cuh"
 #include "filter/propagate.cuh"
 #include "filter/record.cuh"
@@ -8,42 +8,48 @@
 
 struct Shared {
   u64 ends[1 + RESIDUAL][MOST_PARTS];
-  Marks marks;
+  SlotOwners slots;
   Staging staging;
-  Board board;
-  WarpMass<u64> ranking[WARPS];
-  Constants constants;
+  ScanStorage scan_storage;
+  WarpWeight<u64> part_warps[WARPS];
+  RealConstants constants;
   WarpMoments moments;
-  Recorder recorder;
+  LikelihoodSums likelihood;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch must ask for all of the shared memory");
 
-// One block's share of one filter. Every thread of the team calls each method.
-struct Worker {
-  const Job& job;
+// One block's part in running one filter. Every thread of the team calls each method.
+struct TeamFilter {
+  const Arguments& args;
   Shared& shared;
   Team& team;
   int filter;
-  Verdict verdict;
+  WeightStats stats;
   int copied;
 
-  __device__ __forceinline__ Spot spot_of(int tile) const { return {filter, tile * TILE, job.sizes.particles}; }
-  __device__ __forceinline__ Ladder ladder_of(int k) const { return {job, team.index, k & 1}; }
-  __device__ __forceinline__ Ladder residual_ladder(int which) const { return {job, team.index, 2 + which}; }
-  __device__ __forceinline__ const real* particles_after(int k) const { return k < 0 ? job.clouds.particles_in : job.clouds.particles[k & 1]; }
-  __device__ __forceinline__ const real* log_weights_after(int k) const { return k < 0 ? job.clouds.log_weights_in : job.clouds.log_weights[k & 1]; }
+  __device__ TileIndex tile_index(int tile) const { return {filter, tile * TILE, args.sizes.particles}; }
+  __device__ HierarchicalCdf cdf_of(int k) const { return {args, team.index, k & 1}; }
+  __device__ HierarchicalCdf residual_cdf(int which) const { return {args, team.index, 2 + which}; }
+  __device__ __forceinline__ const real* particles_after(int k) const {
+    return k < 0 ? args.state.particles_in : args.state.particles[k & 1];
+  }
+  __device__ __forceinline__ const real* log_weights_after(int k) const {
+    return k < 0 ? args.state.log_weights_in : args.state.log_weights[k & 1];
+  }
 
-  // The last block has the least to do, so it keeps the records.
-  __device__ __forceinline__ int from_last() const { return job.sizes.team_blocks - 1 - team.member; }
-  __device__ __forceinline__ bool records() const { return !ADVANCE && from_last() == 0 && threadIdx.x == THREADS - 1; }
+  // The last block has the least to do, so it writes the results.
+  __device__ int from_last() const { return args.sizes.team_blocks - 1 - team.member; }
+  __device__ bool records() const { return !ADVANCE && from_last() == 0 && threadIdx.x == THREADS - 1; }
 
+  // Calls on_tile(tile) for each tile of this block's segments. If NESTED, on_segment(segment, first tile, tiles)
+  // follows each segment.
   template <class OnTile, class OnSegment>
   __device__ __forceinline__ void for_own_tiles(OnTile on_tile, OnSegment on_segment, bool backwards = false) const {
 #pragma unroll 1
-    for (int turn = team.member; turn < job.sizes.segments; turn += job.sizes.team_blocks) {
-      const int segment = backwards ? job.sizes.segments - 1 - turn : turn;
-      const int first = NESTED ? segment * job.sizes.segment_tiles : segment;
-      const int n = NESTED ? min(job.sizes.segment_tiles, job.sizes.tiles - first) : 1;
+    for (int turn = team.member; turn < args.sizes.segments; turn += args.sizes.team_blocks) {
+      const int segment = backwards ? args.sizes.segments - 1 - turn : turn;
+      const int first = NESTED ? segment * args.sizes.segment_tiles : segment;
+      const int n = NESTED ? min(args.sizes.segment_tiles, args.sizes.tiles - first) : 1;
 #pragma unroll 1
       for (int done = 0; done < n; ++done) on_tile(first + (backwards ? n - 1 - done : done));
       if (NESTED) on_segment(segment, first, n);
@@ -55,139 +61,154 @@ struct Worker {
     for_own_tiles(on_tile, [](int, int, int) {});
   }
 
-  __device__ __forceinline__ void rank_tiles(Ladder ladder, int segment, int first, int n) const {
+  __device__ __forceinline__ void scan_tiles(HierarchicalCdf levels, int segment, int first, int n) const {
     __syncthreads();
-    const Mass mass = rank(job, ladder.tile_masses() + first, n, ladder.tile_ends() + first, shared.ranking);
-    if (threadIdx.x == 0) ladder.segment_masses()[segment] = mass;
+    const WeightSum weight_sum =
+        scan_parts(args, levels.tile_sums() + first, n, levels.tile_ends() + first, shared.part_warps);
+    if (threadIdx.x == 0) levels.segment_sums()[segment] = weight_sum;
   }
 
-  __device__ __forceinline__ Mass rank_segments(Ladder ladder, u64* ends) const {
-    return rank(job, ladder.segment_masses(), job.sizes.segments, ends, shared.ranking);
+  __device__ __forceinline__ WeightSum scan_segments(HierarchicalCdf levels, u64* ends) const {
+    return scan_parts(args, levels.segment_sums(), args.sizes.segments, ends, shared.part_warps);
   }
 
   // A tile of the particles after step k, resampled with the draws of step `drawn`. One barrier or two.
-  __device__ __forceinline__ void gather(Tile& tile, Spot spot, int k, int drawn, Step step, int (&ancestors)[ITEMS]) const {
-    const Targets targets(job, spot, drawn, step, copied);
-    find_ancestors(RESIDUAL ? residual_ladder(COPIES) : ladder_of(k), shared.ends, shared.marks, spot, targets, ancestors);
-    load_states(tile, particles_after(k) + spot.row() * STATES, ancestors);
-    equalise(tile, spot);
+  __device__ __forceinline__ void gather(Tile& tile, TileIndex where, int k, int drawn, Step step,
+                                         int (&ancestors)[ITEMS]) const {
+    const SlotPositions positions(args, where, drawn, step, copied);
+    find_ancestors(RESIDUAL ? residual_cdf(COPIES) : cdf_of(k), shared.ends, shared.slots, where, positions, ancestors);
+    load_states(tile, particles_after(k) + where.row() * STATES, ancestors);
+    equalise(tile, where);
   }
 
-  // Step -1 weighs the given particles again as they are, and so comes to the bits of the launch before.
+  // Takes one tile through step k. Step -1 only weighs the given particles again, so that a filter which goes on from
+  // an earlier launch has the same bits as if the series had not been cut.
   __device__ __forceinline__ void step_tile(int index, int k, Step step) const {
-    const Spot spot = spot_of(index);
-    const Ladder ladder = ladder_of(k);
+    const TileIndex where = tile_index(index);
+    const HierarchicalCdf levels = cdf_of(k);
     Tile tile;
     int ancestors[ITEMS];
-    if (agreed(verdict.resample)) {
-      gather(tile, spot, k - 1, k, step, ancestors);
+    if (warp_uniform(stats.resample)) {
+      gather(tile, where, k - 1, k, step, ancestors);
     } else {
-      load_tile(tile, spot, particles_after(k - 1), log_weights_after(k - 1));
-      verdict.normalise(tile);
+      load_tile(tile, where, particles_after(k - 1), log_weights_after(k - 1));
+      stats.normalise(tile);
 #pragma unroll
-      for (int i = 0; i < ITEMS; ++i) ancestors[i] = spot.index(i);
+      for (int i = 0; i < ITEMS; ++i) ancestors[i] = where.index(i);
       __syncthreads();
     }
     if (k >= 0) {
-      if (agreed(spot.index(0) - lane_index() < spot.particles)) move(job, shared.constants, tile, spot, k, step);
-      store_staged(tile, spot, job.clouds.particles[k & 1] + spot.row() * STATES, shared.staging);
-      if (HISTORY || RESIDUAL || (!ADVANCE && (k + 1 == job.span.steps || job.sizes.resample_at < (real)spot.particles)))
-        store_each(spot, job.clouds.log_weights[k & 1] + spot.row(), [&](int i) { return tile.log_weights[i]; });
-      if (HISTORY) record_particles(job, tile, spot, k, ancestors);
+      if (warp_uniform(where.index(0) - lane_index() < where.particles))
+        propagate(args, shared.constants, tile, where, k, step);
+      store_staged(tile, where, args.state.particles[k & 1] + where.row() * STATES, shared.staging);
+      if (HISTORY || RESIDUAL ||
+          (!ADVANCE && (k + 1 == args.span.steps || args.sizes.resample_at < (real)where.particles)))
+        store_each(where, args.state.log_weights[k & 1] + where.row(), [&](int i) { return tile.log_weights[i]; });
+      if (HISTORY) record_particles(args, tile, where, k, ancestors);
     }
-    const Tally tally = weigh(tile, shared.board, shared.moments);
-    if (!RESIDUAL) ladder.write_cdf(index, tally);
-    ladder.write_mass(index, tally);
-    pool_warp_moments(shared.moments, tally, [&](int column, real value) { ladder.tile_moments()[(i64)column * job.sizes.tiles + index] = value; });
-  }
-
-  __device__ __forceinline__ void step_all(int k, Step step) {
-    const Ladder ladder = ladder_of(k);
-    const bool backwards = k & 1;  // so that a step begins with what the last one left in the cache
-    for_own_tiles([&](int tile) { step_tile(tile, k, step); }, [&](int segment, int first, int n) {
-      rank_tiles(ladder, segment, first, n);
-      pool_ranked_moments(ladder.tile_moments() + first, job.sizes.tiles, ladder.tile_ends() + first, n, warp_index(), WARPS,
-                          [&](int column, real value) { ladder.segment_moments()[column * job.sizes.segments + segment] = value; });
-    }, backwards);
-    team.wait(job);
-    verdict = Verdict(job, rank_segments(ladder, shared.ends[0]));
-  }
-
-  __device__ __forceinline__ void record(int k) const {
-    if (records()) shared.recorder.record(job, filter, k, verdict);
-    pool_ranked_moments(ladder_of(k).segment_moments(), job.sizes.segments, shared.ends[0], job.sizes.segments,
-                        from_last() * WARPS + warp_index(), job.sizes.team_blocks * WARPS,
-                        [&](int column, real value) { record_moment(job, filter, k, column, value); });
-    if (!HISTORY) return;
-    for_own_tiles([&](int index) {
-      Tile tile;
-      load_log_weights(tile, spot_of(index), log_weights_after(k) + spot_of(index).row());
-      record_log_weights(job, tile, spot_of(index), k, verdict);
+    const TileScan scan = weigh(tile, shared.scan_storage, shared.moments);
+    if (!RESIDUAL) levels.write_cdf(index, scan);
+    levels.write_sum(index, scan);
+    pool_warp_moments(shared.moments, scan, [&](int column, real value) {
+      levels.tile_moments()[(i64)column * args.sizes.tiles + index] = value;
     });
   }
 
-  // Residual resampling needs the total weight first, so it takes a second pass and a second meeting.
+  __device__ __forceinline__ void step_all(int k, Step step) {
+    const HierarchicalCdf levels = cdf_of(k);
+    const bool backwards = k & 1;  // so that a step begins with what the last one left in the cache
+    const auto pool_segment = [&](int segment, int first, int n) {
+      scan_tiles(levels, segment, first, n);
+      const auto write = [&](int column, real value) {
+        levels.segment_moments()[column * args.sizes.segments + segment] = value;
+      };
+      pool_part_moments(levels.tile_moments() + first, args.sizes.tiles, levels.tile_ends() + first, n, warp_index(),
+                        WARPS, write);
+    };
+    for_own_tiles([&](int tile) { step_tile(tile, k, step); }, pool_segment, backwards);
+    team.wait(args);
+    stats = WeightStats(args, scan_segments(levels, shared.ends[0]));
+  }
+
+  __device__ __forceinline__ void record(int k) const {
+    if (records()) shared.likelihood.record(args, filter, k, stats);
+    pool_part_moments(cdf_of(k).segment_moments(), args.sizes.segments, shared.ends[0], args.sizes.segments,
+                      from_last() * WARPS + warp_index(), args.sizes.team_blocks * WARPS,
+                      [&](int column, real value) { record_moment(args, filter, k, column, value); });
+    if (!HISTORY) return;
+    for_own_tiles([&](int index) {
+      Tile tile;
+      load_log_weights(tile, tile_index(index), log_weights_after(k) + tile_index(index).row());
+      record_log_weights(args, tile, tile_index(index), k, stats);
+    });
+  }
+
+  // Residual resampling needs the total weight first, so it takes a second pass and a second barrier.
   __device__ __forceinline__ void split_weights(int k) {
-    Mass masses[2];
+    WeightSum weight_sums[2];
 #pragma unroll 1
     for (int which = COPIES; which <= REMAINDERS; ++which) {
-      const Ladder ladder = residual_ladder(which);
-      for_own_tiles([&](int index) {
+      const HierarchicalCdf levels = residual_cdf(which);
+      const auto scan_one = [&](int index) {
         Tile tile;
-        load_log_weights(tile, spot_of(index), log_weights_after(k) + spot_of(index).row());
+        load_log_weights(tile, tile_index(index), log_weights_after(k) + tile_index(index).row());
         __syncthreads();
-        const Tally tally = tally_residual(tile, verdict, which, shared.board);
-        ladder.write_cdf(index, tally);
-        ladder.write_mass(index, tally);
-      }, [&](int segment, int first, int n) { rank_tiles(ladder, segment, first, n); });
+        const TileScan scan = scan_residual(tile, stats, which, shared.scan_storage);
+        levels.write_cdf(index, scan);
+        levels.write_sum(index, scan);
+      };
+      for_own_tiles(scan_one, [&](int segment, int first, int n) { scan_tiles(levels, segment, first, n); });
     }
-    team.wait(job);
+    team.wait(args);
 #pragma unroll
-    for (int which = 0; which <= RESIDUAL; ++which) masses[which] = rank_segments(residual_ladder(which), shared.ends[which]);
-    copied = count_copied(job, masses[COPIES], masses[RESIDUAL]);
+    for (int which = 0; which <= RESIDUAL; ++which)
+      weight_sums[which] = scan_segments(residual_cdf(which), shared.ends[which]);
+    copied = count_copied(args, weight_sums[COPIES], weight_sums[RESIDUAL]);
   }
 
   __device__ __forceinline__ void finish_advance(Step step) const {
-    const bool failed = advance_failed(job, filter, verdict);
+    const bool failed = advance_failed(args, filter, stats);
     for_own_tiles([&](int index) {
       Tile tile;
       int ancestors[ITEMS];
-      if (failed) load_tile(tile, spot_of(index), particles_after(0), job.clouds.log_weights_in);
-      else gather(tile, spot_of(index), 0, 0, step, ancestors);
-      store_advanced(job, tile, spot_of(index), failed, job.clouds.particles[1]);
+      if (failed) load_tile(tile, tile_index(index), particles_after(0), args.state.log_weights_in);
+      else gather(tile, tile_index(index), 0, 0, step, ancestors);
+      store_advanced(args, tile, tile_index(index), failed, args.state.particles[1]);
       __syncthreads();
     });
   }
 
   __device__ __forceinline__ void run() {
-    const int steps = job.span.steps;
-    const Rows rows(job, filter);
-    prepare_filter(job, filter, shared.constants, team.member * THREADS + threadIdx.x, job.sizes.team_blocks * THREADS);
-    if (records()) shared.recorder.open(job, filter);
-    team.wait(job);
+    const int steps = args.span.steps;
+    const StepTable table(args, filter);
+    prepare_filter(args, filter, shared.constants, team.member * THREADS + threadIdx.x,
+                   args.sizes.team_blocks * THREADS);
+    if (records()) shared.likelihood.open(args, filter);
+    team.wait(args);
 
-    int k = !ADVANCE && job.clouds.particles_in ? -1 : 0;
-    Step step = rows.step(0);
+    int k = !ADVANCE && args.state.particles_in ? -1 : 0;
+    Step step = table.step(0);
 #pragma unroll 1
     for (; k < steps; ++k) {
-      const Step next = rows.step(min(k + 1, steps - 1));  // asked for early, to be here when it is needed
+      const Step next = table.step(min(k + 1, steps - 1));  // asked for early, to be here when it is needed
       step_all(k, step);
       step = next;
-      if (verdict.failed) break;
+      if (stats.failed) break;
       if (!ADVANCE && k >= 0) record(k);
-      verdict.resample &= k >= 0 || job.clouds.first_step > 0;
-      if (RESIDUAL && verdict.resample && (ADVANCE || k + 1 < steps)) split_weights(k);
+      stats.resample &= k >= 0 || args.state.first_step > 0;
+      if (RESIDUAL && stats.resample && (ADVANCE || k + 1 < steps)) split_weights(k);
     }
     if (ADVANCE) finish_advance(step);
-    if (records()) shared.recorder.close(job, filter, k);
+    if (records()) shared.likelihood.close(args, filter, k);
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) filter(const __grid_constant__ Job job) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) filter(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(32) char memory[];
-  Team team(job);
-  ((Shared*)memory)->marks.clear();
-  const u32 teams = gridDim.x / (u32)job.sizes.team_blocks;
+  Team team(args);
+  ((Shared*)memory)->slots.clear();
+  const u32 teams = gridDim.x / (u32)args.sizes.team_blocks;
 #pragma unroll 1
-  for (u32 index = team.index; index < job.sizes.filters; index += teams) Worker{job, *(Shared*)memory, team, (int)index, {}, 0}.run();
+  for (u32 index = team.index; index < args.sizes.filters; index += teams)
+    TeamFilter{args, *(Shared*)memory, team, (int)index, {}, 0}.run();
 }

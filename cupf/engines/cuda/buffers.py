@@ -1,35 +1,94 @@
-"""What crosses between the host and the GPU for a span: one block of bytes up, and one down."""
+"""A launch's memory: arrays on the GPU, one block of bytes that goes up to it, and one that comes down."""
 
+import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from cupf.engines.base import Settings, Span
-from cupf.engines.cuda import arguments as job
-from cupf.engines.cuda.kernel import offsets
-from cupf.ir.program import Feed, Program
+from cupf.device.cuda import Device
+from cupf.device.launch import ceil_div, set_fields
+from cupf.device.memory import out_of_memory, require_memory
+from cupf.engines.base import FLOAT64, INT64, ArraySpecs, Settings, Span
+from cupf.engines.cuda.arguments import step_input_table
+from cupf.ir.program import Program
+from cupf.layout import Shape
 
-_DOUBLES, _FLOATS, _GIVEN_Y = range(3)  # `Feed::Kind` in job.cuh
 _JOIN_ABOVE = 1 << 13
-_FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
+_FLOAT32 = np.dtype(np.float32)
 
 
-def pinned_bytes(size: int) -> np.ndarray:
-    """Page-locked, from CuPy's pool: it copies at the bus's speed, and meets no page faults."""
-    import cupy
+class Allocator:
+    """Takes the memory of the current GPU for a batch of filters, or refuses with the sizes."""
 
-    return np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+    def __init__(self, settings: Settings, device: Device) -> None:
+        self._empty, self._refusal = device.array_module.ndarray, (*settings.too_large, device)
+
+    def require(self, n_bytes: int) -> None:
+        require_memory(n_bytes, *self._refusal)
+
+    def take(self, specs: Iterable[tuple[Shape, np.dtype]], n_bytes: int) -> list[Any]:
+        """An array for each shape and dtype, or none at all. `n_bytes` is their total."""
+        require_memory(n_bytes, *self._refusal)
+        try:
+            return list(itertools.starmap(self._empty, specs))
+        except MemoryError:
+            pass  # leaving this block lets go of the traceback, and so of what had been taken
+        raise out_of_memory(n_bytes, *self._refusal)
+
+
+class Block:
+    """Named arrays laid end to end in one block of bytes. Each starts on a cache line."""
+
+    def __init__(self, specs: ArraySpecs) -> None:
+        sizes = (128 * ceil_div(math.prod(shape) * dtype.itemsize, 128) for shape, dtype in specs.values())
+        *starts, self.size = itertools.accumulate(sizes, initial=0)
+        self._arrays = [(name, *spec, start) for (name, spec), start in zip(specs.items(), starts, strict=True)]
+
+    def addresses(self, at: int) -> dict[Any, int]:
+        """Of the arrays, if the block is at that address."""
+        return {name: at + start for name, _, _, start in self._arrays}
+
+    def views(self, host: np.ndarray) -> dict[Any, np.ndarray]:
+        return {name: np.ndarray(shape, dtype, host, start) for name, shape, dtype, start in self._arrays}
+
+
+def raw_bytes(size: int) -> tuple[Shape, np.dtype]:
+    return (size,), np.dtype(np.uint8)
+
+
+class PinnedPair:
+    """A block on the host, with views of its arrays, and the address of its twin on the GPU.
+
+    The host's is page-locked, from CuPy's pool: it copies at the bus's speed, and meets no page faults.
+    """
+
+    def __init__(self, block: Block, twin: int) -> None:
+        import cupy
+
+        self.host = np.frombuffer(cupy.cuda.alloc_pinned_memory(block.size), np.uint8, block.size)
+        self.views = list(block.views(self.host).values())
+        self.address, self._runtime = self.host.ctypes.data, cupy.cuda.runtime
+        self._shift = twin - self.address
+
+    def copy_up(self, stream: int, part: np.ndarray | None = None) -> None:
+        """Starts to copy the whole block, or a contiguous part of it."""
+        at, size = (self.address, self.host.size) if part is None else (part.ctypes.data, part.nbytes)
+        self._runtime.memcpyAsync(at + self._shift, at, size, self._runtime.memcpyHostToDevice, stream)
+
+    def copy_down(self, stream: int, part: np.ndarray | None = None) -> None:
+        at, size = (self.address, self.host.size) if part is None else (part.ctypes.data, part.nbytes)
+        self._runtime.memcpyAsync(at, at + self._shift, size, self._runtime.memcpyDeviceToHost, stream)
 
 
 def values_of(span: Span, constants: np.ndarray, log_likelihoods: np.ndarray) -> list[np.ndarray]:
-    """What an Upload holds, in its order."""
+    """What goes up for a span, in the order of an Upload."""
     values = [span.substeps, constants, log_likelihoods]
-    for arrays in span.feeds.values():
-        values += (
-            _joined(arrays) if len(arrays) > 1 and arrays[0] is not None and arrays[0].size > _JOIN_ABOVE else arrays
-        )
+    for arrays in span.step_inputs.values():
+        large = len(arrays) > 1 and arrays[0] is not None and arrays[0].size > _JOIN_ABOVE
+        values += _joined(arrays) if large else arrays
     return values
 
 
@@ -53,87 +112,50 @@ def _follows(array: np.ndarray, last: np.ndarray) -> bool:
 
 
 class Upload:
-    """Where a span's values lie in the block that goes up, after which comes the table of its feeds."""
+    """Where a span's values lie in the block that goes up. A table at its end tells the kernel of the step inputs."""
 
     def __init__(self, program: Program, span: Span, values: list[np.ndarray], y: Any = None) -> None:
-        """With `y`, the span's feeds of that kind are None, and the kernel reads them from `y` itself."""
-        dtypes = [_INT64, _FLOAT64, _FLOAT64] + [_FLOAT32 if _is_single(each) else _FLOAT64 for each in values[3:]]
-        shapes = [(0,) if each is None else each.shape for each in values]
-        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
-        n_feeds = sum(len(stage.feeds) for stage in program.stages.values())
-        *self._starts, self._table_start, self.size = offsets([*sizes, 32 * n_feeds])
-        self._parts = list(zip(shapes, dtypes, self._starts, strict=True))
-        self._steps, self._constants_stride = len(span.substeps) - 1, _stride(values[1])
+        """With `y`, the span's step inputs of that kind are None, and the kernel reads them from `y` itself."""
+        substeps, constants, log_likelihoods, *arrays = values
+        self._fields = {"steps": len(substeps) - 1, "constants_stride": _filter_stride(constants)}
+        specs: ArraySpecs = {"substeps": (substeps.shape, INT64), "constants": (constants.shape, FLOAT64)}
+        specs["log_likelihoods"] = log_likelihoods.shape, FLOAT64
+        for k, array in enumerate(arrays):
+            specs[k] = (
+                raw_bytes(0) if array is None else (array.shape, _FLOAT32 if array.dtype == _FLOAT32 else FLOAT64)
+            )
 
-        columns = (
-            (each, start, column)
-            for each, start in zip(values[3:], self._starts[3:], strict=True)
-            for column in range(1 if each is None else math.prod(each.shape[2:]))
-        )
-        tables = {name: [_feed(feed, *next(columns), y) for feed in program.stages[name].feeds] for name in span.feeds}
-        unread = [(_DOUBLES, 0, 0, 0)]  # by a stage that does not run
-        self._table = [
-            row for name, stage in program.stages.items() for row in tables.get(name, unread * len(stage.feeds))
-        ]
+        offsets = Block(specs).addresses(0)
+        columns = (entry for k, array in enumerate(arrays) for entry in _columns(array, specs[k][1], offsets[k]))
+        entries = []
+        for name, stage in program.stages.items():
+            for each in stage.step_inputs:
+                entry = next(columns) if name in span.step_inputs else {}  # a stage that does not run reads nothing
+                if entry is None:
+                    entry = {
+                        "in_given_y": True,
+                        "offset": each.position * y.itemsize,
+                        "filter_stride": _filter_stride(y),
+                    }
+                entries.append(entry)
+        self.table = step_input_table(entries)
+        self.block = Block(specs | {"step_inputs": raw_bytes(self.table.size)})
 
-    def views(self, block: np.ndarray) -> list[np.ndarray]:
-        """Writes the table into the block. Returns where the values go and, last, the table."""
-        table = np.ndarray(4 * len(self._table), _INT64, block, self._table_start)
-        table[...] = np.ravel(self._table)
-        return [*(np.ndarray(shape, dtype, block, start) for shape, dtype, start in self._parts), table]
-
-    def span(self, at: int, row_bytes: int) -> job.Span:
-        """For the block at that address on the device."""
-        substeps, constants, log_likelihoods = (at + start for start in self._starts[:3])
-        table = at + self._table_start
-        return job.Span(self._steps, at, table, substeps, constants, self._constants_stride, log_likelihoods, row_bytes)
-
-
-def _is_single(values: np.ndarray | None) -> bool:
-    return values is not None and values.dtype == _FLOAT32
+    def describe(self, span: Any, at: int) -> None:
+        """Sets the fields of the kernel's `Span`, for the block at that address on the GPU."""
+        named = {name: address for name, address in self.block.addresses(at).items() if isinstance(name, str)}
+        set_fields(span, upload=at, **named, **self._fields)
 
 
-def _feed(feed: Feed, values: np.ndarray | None, start: int, column: int, y: Any) -> tuple[int, int, int, int]:
-    if values is None:
-        return _GIVEN_Y, feed.position * y.itemsize, _stride(y), 0
-    kind, size = (_FLOATS, 4) if _is_single(values) else (_DOUBLES, 8)
-    return kind, start + column * size, _stride(values), math.prod(values.shape[2:])
+def _columns(array: np.ndarray | None, dtype: np.dtype, offset: int) -> list[Any]:
+    """The fields of a `StepInput` for each column of an array that is packed at `offset`; None for no array."""
+    if array is None:
+        return [None]
+    count = math.prod(array.shape[2:])
+    fields = {"value_bytes": dtype.itemsize, "filter_stride": _filter_stride(array), "row_stride": count}
+    return [fields | {"offset": offset + column * dtype.itemsize} for column in range(count)]
 
 
-def _stride(rows: Any) -> int:
+def _filter_stride(rows: Any) -> int:
     """From one filter's row to the next, once packed. A single row is shared."""
     return math.prod(rows.shape[1:]) if len(rows) > 1 else 0
-
-
-class Download:
-    """Where each result lies in the block that comes back."""
-
-    def __init__(self, settings: Settings, n_features: int, steps: int) -> None:
-        each, by_step = (settings.n_filters,), (settings.n_filters, steps)
-        fields: dict[str, tuple[tuple[int, ...], Any]] = {
-            "log_likelihood": (each, _FLOAT64),
-            "running_log_likelihood": (each, _FLOAT64),
-            "steps_done": (each, _INT64),
-            "nan_at": (each, _INT64),
-            "increments": (by_step, _FLOAT64),
-            "ess": (by_step, settings.dtype),
-            "resampled": (by_step, np.dtype(bool)),
-        }
-        if settings.drop_nan:
-            fields["dropped"] = by_step, np.dtype(np.int32)
-        if settings.moments > 0:
-            fields["mean"] = (*by_step, n_features), settings.dtype
-        if settings.moments > 1:
-            fields["spread"] = by_step + (n_features,) * (settings.moments - 1), settings.dtype
-        *starts, self.size = offsets(math.prod(shape) * dtype.itemsize for shape, dtype in fields.values())
-        self._starts = dict(zip(fields, starts, strict=True))
-        self._fields = [(name, *field, self._starts[name]) for name, field in fields.items()]
-
-    def addresses(self, at: int) -> tuple[job.Results, int]:
-        """For the block at that address on the device: the results, and `nan_at`."""
-        addresses = {name: at + start for name, start in self._starts.items()}
-        nan_at = addresses.pop("nan_at")
-        return job.Results(**addresses), nan_at
-
-    def views(self, block: np.ndarray) -> dict[str, np.ndarray]:
-        return {name: np.ndarray(shape, dtype, block, start) for name, shape, dtype, start in self._fields}

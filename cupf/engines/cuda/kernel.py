@@ -1,83 +1,104 @@
-"""One compiled filter kernel, with the shape of its launch and the scratch that it needs."""
+"""One compiled filter kernel, with the shape of its launch and the scratch memory that it needs."""
 
-import itertools
-from collections.abc import Iterable
+import math
 from typing import Any
 
-from cupf.device.cuda import card
+from cupf.device.cuda import device_info
+from cupf.device.launch import ceil_div, set_fields
 from cupf.device.sources import compile_kernel
+from cupf.engines.base import NO_MOMENTS, Settings
 from cupf.engines.codegen import model_source
-from cupf.engines.cuda.arguments import Job, Scratch
-from cupf.engines.cuda.tuning import Options, filter_source, plan_filter, plan_teams
+from cupf.engines.cuda.arguments import Arguments
+from cupf.engines.cuda.tuning import KernelOptions, choose_config, choose_teams, filter_source
 from cupf.ir.program import Program
 
-_HEAD_BYTES = 16  # of a step's rows, in rows.cuh
-_COUNTER_BYTES = 128  # of a team's counter in team.cuh
-
-
-def offsets(sizes: Iterable[int]) -> list[int]:
-    """Where blocks of these sizes start when laid in a row, each on a cache line; and last, where they end."""
-    return list(itertools.accumulate((-(-size // 128) * 128 for size in sizes), initial=0))
+_STEP_BYTES = 16  # of a `Step` in step_values.cuh
+_COUNTER_BYTES = 128  # of a team's counter in tiled/team.cuh
 
 
 class FilterKernel:
-    """Made and launched with its GPU current."""
+    """Made and launched with its GPU current. With `advance`, it runs that and records nothing."""
 
-    def __init__(self, program: Program, options: Options, n_filters: int, n_particles: int, device: int) -> None:
+    def __init__(self, program: Program, settings: Settings, device: int, advance: bool = False) -> None:
         import cupy
 
-        self._cuda, self.device = cupy.cuda, device
-        self.plan = plan = plan_filter(program, options, n_particles, card(device).shared_bytes)
-        self._row_bytes = model_source(program, options.dtype).row_bytes
-        code = filter_source(program, options, plan)
-        self._function = compile_kernel(code, "filter", device, not plan.resident)
-        self._function.max_dynamic_shared_size_bytes = plan.shared_bytes
-        self.teams, self.team_blocks = n_filters, 1
-        self._scratch = [0]
-        if not plan.resident:
-            each = self._cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
-                self._function.kernel.ptr, plan.threads, plan.shared_bytes
+        self.program, self.settings, self.device, self._cuda = program, settings, device, cupy.cuda
+        recorded = (NO_MOMENTS, False) if advance else (settings.moments, settings.history)
+        options = KernelOptions(settings.dtype, settings.resampling, *recorded, settings.drop_nan, advance)
+        info = device_info(device)
+        self.config = config = choose_config(program, options, settings.n_particles, info.shared_bytes)
+        self._function = compile_kernel(filter_source(program, options, config), "filter", device, not config.resident)
+        self._function.max_dynamic_shared_size_bytes = config.shared_bytes
+        self._tables = cupy.asarray(program.tables)
+        cupy.cuda.get_current_stream().synchronize()  # launches may come on other streams
+        self._teams, self._team_blocks = settings.n_filters, 1
+        if not config.resident:
+            occupancy = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
+            capacity = occupancy(self._function.kernel.ptr, config.threads, config.shared_bytes) * info.multiprocessors
+            self._teams, self._team_blocks = choose_teams(
+                settings.n_filters, config.segments, capacity, info.multiprocessors
             )
-            multiprocessors = card(device).multiprocessors
-            self.teams, self.team_blocks = plan_teams(n_filters, plan.segments, each * multiprocessors, multiprocessors)
-            self._scratch = offsets(self._scratch_sizes(options))
-        self.scratch_bytes = self._scratch[-1]
-        self._grid, self._block = (self.teams * self.team_blocks,), (plan.threads,)
+        self._grid, self._block = (self._teams * self._team_blocks,), (config.threads,)
 
-    def _scratch_sizes(self, options: Options) -> list[int]:
-        """In the order of `Scratch`. Where a segment is one tile, the segments' arrays are the tiles'."""
-        plan, value = self.plan, options.dtype.itemsize
-        sets = self.teams * (4 if options.resampling == "residual" else 2)
-        tiles, segments = sets * plan.tiles, sets * plan.segments * (plan.segment_tiles > 1)
-        cdf = self.teams * 2 * plan.tiles * plan.threads * plan.items * value
-        masses, moments = 4 * value, plan.columns * value
-        ends = 8 * tiles if segments else 0
-        arrivals = self.teams * _COUNTER_BYTES
-        return [arrivals, cdf, tiles * masses, segments * masses, tiles * moments, segments * moments, ends]
+    def scratch_bytes(self) -> dict[str, int]:
+        """For each field of `Scratch` that needs memory of its own."""
+        config, real = self.config, self.settings.dtype.itemsize
+        if config.resident:
+            return {}
+        sets = self._teams * (4 if self.settings.resampling == "residual" else 2)
+        tiles, segments, moments = sets * config.tiles, sets * config.segments, config.n_moments * real
+        sizes = {
+            "arrivals": self._teams * _COUNTER_BYTES,
+            "tile_sums": tiles * 4 * real,
+            "tile_moments": tiles * moments,
+        }
+        sizes["cdf"] = self._teams * 2 * config.tiles * config.threads * config.items * real
+        if config.segment_tiles > 1:
+            sizes |= {
+                "segment_sums": segments * 4 * real,
+                "segment_moments": segments * moments,
+                "tile_ends": 8 * tiles,
+            }
+        return sizes
 
-    def row_bytes(self, steps: int, substeps: int) -> int:
-        """Of one filter's `Rows`."""
-        each = self._row_bytes
-        per_step = _HEAD_BYTES + each["observation"] + each["renew"]
+    def step_table_bytes(self, steps: int, substeps: int) -> int:
+        """Of one filter's `StepTable`."""
+        each = model_source(self.program, self.settings.dtype).step_value_bytes
+        per_step = _STEP_BYTES + each["observation"] + each["begin_step"]
         return each["initial"] + steps * per_step + substeps * each["transition"]
 
-    def scratch(self, at: int) -> Scratch:
-        """Laid out in the `scratch_bytes` that begin at that address."""
-        if self.plan.resident:
-            return Scratch()
-        scratch = Scratch(*[at + offset for offset in self._scratch[:-1]])
-        if self.plan.segment_tiles > 1:
-            return scratch
-        return scratch._replace(segment_masses=scratch.tile_masses, segment_moments=scratch.tile_moments)
+    def new_arguments(self, scratch: dict[str, int]) -> Arguments:
+        """With all that is the same for every launch. It takes the addresses of the scratch."""
+        settings, config, arguments = self.settings, self.config, Arguments(self.settings.dtype)
+        particles = settings.n_particles
+        fixed_per_weight = 2.0 ** (61 - (particles - 1).bit_length())
+        set_fields(
+            arguments.sizes,
+            filters=settings.n_filters,
+            particles=particles,
+            first_filter=settings.first_filter,
+            spacing=ceil_div(2**63, particles),
+            resample_at=settings.ess_threshold * particles,
+            per_particle=1 / particles,
+            equal_log_weight=-math.log(particles),
+            tiles=config.tiles,
+            segment_tiles=config.segment_tiles,
+            segments=config.segments,
+            team_blocks=self._team_blocks,
+            fixed_per_weight=fixed_per_weight,
+            weight_per_fixed=1 / fixed_per_weight,
+            tables=self._tables.data.ptr,
+        )
+        set_fields(arguments.scratch, **scratch)
+        if scratch and config.segment_tiles == 1:  # a segment is one tile, so they share their arrays
+            set_fields(arguments.scratch, segment_sums=scratch["tile_sums"], segment_moments=scratch["tile_moments"])
+        return arguments
 
-    def launch(self, job: Job, stream: int) -> None:
-        """`stream` must be the current one."""
-        if self.team_blocks > 1:
-            self._cuda.runtime.memsetAsync(job.scratch.arrivals, 0, self.teams * _COUNTER_BYTES, stream)
-        self._function(self._grid, self._block, (job.argument,), shared_mem=self.plan.shared_bytes)
-
-    def launch_piece(self, job: Job, filters: slice, stream: Any) -> None:
-        """Of the resident kernel. A `with stream` would lose a stream that the user had chosen with `use`."""
-        job.start_at(filters.start)
-        grid = (filters.stop - filters.start,)
-        self._function(grid, self._block, (job.argument,), shared_mem=self.plan.shared_bytes, stream=stream)
+    def launch(self, arguments: Arguments, stream: Any, sub_batch: slice | None = None) -> None:
+        """Only the resident kernel takes a sub-batch. A `with stream` would lose one that the user chose with `use`."""
+        grid = self._grid
+        if sub_batch is not None:
+            arguments.whole.first_of_sub_batch, grid = sub_batch.start, (sub_batch.stop - sub_batch.start,)
+        elif self._team_blocks > 1:
+            self._cuda.runtime.memsetAsync(arguments.scratch.arrivals, 0, self._teams * _COUNTER_BYTES, stream.ptr)
+        self._function(grid, self._block, arguments.by_value, shared_mem=self.config.shared_bytes, stream=stream)

@@ -1,153 +1,208 @@
 """Launches of the fused kernel, laid out once so that they are cheap to repeat. Their GPU must be current."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from cupf.engines.base import Cloud, Records, Settings, Span
-from cupf.engines.cuda import arguments as job
-from cupf.engines.cuda.buffers import Download, Upload, pinned_bytes, values_of
-from cupf.engines.cuda.kernel import FilterKernel, offsets
-from cupf.engines.cuda.memory import Memory
-from cupf.engines.cuda.outcome import outcome
-from cupf.engines.cuda.overlap import Mirror, cut_batch, launch_pieces
-from cupf.ir.program import Program
+from cupf.device.launch import set_fields
+from cupf.engines import base
+from cupf.engines.base import FLOAT64, INT64, FilterState, Given, Span, StepResults
+from cupf.engines.cuda.buffers import Allocator, Block, PinnedPair, Upload, raw_bytes, values_of
+from cupf.engines.cuda.kernel import FilterKernel
+from cupf.engines.cuda.overlap import SubBatches
 
 _COPIED_BYTES = 1 << 16  # larger results stay in the page-locked block that they arrive in
 _DIRECT_BYTES = 1 << 12  # of one step's results, which the kernel writes to the host sooner than a copy would start
-_BRIEF_BYTES = 1 << 20  # of a cloud whose single step costs less than the host's share of it
+_SINGLE_STEP_BYTES = 1 << 20  # of a state whose single step costs less than the host's work for it
 
 
-class Compiled(NamedTuple):
-    program: Program
-    settings: Settings
-    memory: Memory
-    kernel: FilterKernel
-    sizes: job.Sizes
+class _Launch:
+    """One block of the GPU's memory, and the kernel's arguments, which point into it."""
+
+    def __init__(
+        self, kernel: FilterKernel, allocator: Allocator, span: Span, upload: Upload, more: dict[str, int]
+    ) -> None:
+        """`more` gives the bytes of any further parts of the block, whose addresses are then in `_at`."""
+        import cupy
+
+        self._cuda, self._kernel, self._allocator = cupy.cuda, kernel, allocator
+        specs = base.state_specs(kernel.settings, kernel.program.n_states)
+        self._state_specs, self._state_bytes = list(specs.values()), base.count_bytes(specs)
+        stride, scratch = (
+            kernel.step_table_bytes(len(span.substeps) - 1, int(span.substeps[-1])),
+            kernel.scratch_bytes(),
+        )
+        sizes = {"upload": upload.block.size, "step_tables": kernel.settings.n_filters * stride, **scratch, **more}
+        block = Block({name: raw_bytes(size) for name, size in sizes.items()})
+        self.size, (self._memory,) = block.size, allocator.take([raw_bytes(block.size)], block.size)
+        self._at = block.addresses(self._memory.data.ptr)
+        self._arguments = kernel.new_arguments({name: self._at[name] for name in scratch})
+        upload.describe(self._arguments.span, self._at["upload"])
+        set_fields(self._arguments.span, step_tables=self._at["step_tables"], step_table_bytes=stride)
 
 
-class SpanLaunch:
+class SpanLaunch(_Launch):
     """Runs any span whose values have the shapes and dtypes of those that it was made from."""
 
-    def __init__(self, compiled: Compiled, span: Span, values: list[np.ndarray]) -> None:
-        import cupy
-
-        program, settings, self._memory, self._kernel, sizes = compiled
-        self._cuda, self._steps = cupy.cuda, len(span.substeps) - 1
-        upload, self._download = Upload(program, span, values), Download(settings, program.n_features, self._steps)
-        row_bytes = self._kernel.row_bytes(self._steps, int(span.substeps[-1]))
-        *starts, self.size = offsets(
-            (upload.size, self._download.size, sizes.filters * row_bytes, self._kernel.scratch_bytes)
-        )
-        self._block = self._memory.scratch(self.size)
-        upload_at, self._download_at, rows_at, scratch_at = (self._block.ptr + start for start in starts)
-        self._rows_at, going_up = rows_at, pinned_bytes(upload.size)
-        self._going_up = Mirror(going_up, upload_at, upload.views(going_up))
-        self._copy_up = (upload_at, going_up.ctypes.data, upload.size)
-        self._pieces = cut_batch(self._kernel, sizes.filters, upload.size + self._download.size)
-        self._landing = self._new_landing() if self._download.size <= _COPIED_BYTES else None
-        self._brief = self._steps == 1 and not settings.history and self._memory.cloud_bytes <= _BRIEF_BYTES
-        self._ready: list[Any] = []  # a brief launch takes the next one's cloud while it waits
+    def __init__(self, kernel: FilterKernel, allocator: Allocator, span: Span, values: list[np.ndarray]) -> None:
+        program, settings, self._steps = kernel.program, kernel.settings, len(span.substeps) - 1
+        upload, self._results = Upload(program, span, values), _results_block(kernel, self._steps)
+        super().__init__(kernel, allocator, span, upload, {"results": self._results.size})
+        self._history = base.history_specs(settings, program.n_states, self._steps)
+        self._upload = PinnedPair(upload.block, self._at["upload"])
+        self._upload.views[-1][...] = upload.table
+        self._sub_batches = SubBatches(kernel, self._arguments, upload.block.size + self._results.size)
+        self._streams = [stream.ptr for stream in self._sub_batches.streams]
+        self._host_buffer = self._new_download() if self._results.size <= _COPIED_BYTES else None
+        self._single_step = self._steps == 1 and not settings.history and self._state_bytes <= _SINGLE_STEP_BYTES
+        self._next: list[Any] = []  # a single step takes what the next one is to write, while it waits
         # Counting dropped particles across the bus would be slow.
-        direct = self._brief and self._download.size <= _DIRECT_BYTES and not (settings.drop_nan or self._pieces)
-        self._results_at = self._landing[0].ctypes.data if self._landing and direct else self._download_at
-        results, self._nan_at = self._download.addresses(self._results_at)
-        self._job = job.Job(sizes, upload.span(upload_at, row_bytes), results, self._kernel.scratch(scratch_at))
-
-    def _new_landing(self) -> tuple[np.ndarray, tuple[int, int, int]]:
-        block = pinned_bytes(self._download.size)
-        return block, (block.ctypes.data, self._download_at, self._download.size)
+        self._direct = (
+            self._single_step and self._results.size <= _DIRECT_BYTES and not (settings.drop_nan or self._streams)
+        )
+        results_at = self._host_buffer.address if self._host_buffer and self._direct else self._at["results"]
+        set_fields(self._arguments.results, **self._results.addresses(results_at))
 
     def run(
-        self, cloud: Cloud | None, span: Span, values: list[np.ndarray], key: int, reuse: bool
-    ) -> tuple[Cloud, Records]:
-        written, history = ([self._ready.pop()], ()) if self._ready else self._to_write(cloud if reuse else None)
-        even, odd = written[0], written[-1]
-        read = (0, 0) if cloud is None else (cloud.particles.data.ptr, cloud.log_weights.data.ptr)
-        self._job.aim(
-            key, span.first_step, cloud is None or span.restart, *read,
-            even[0].data.ptr, odd[0].data.ptr, even[1].data.ptr, odd[1].data.ptr, self._rows_at, self._nan_at,
-            0, 0, 0,
-            *([array.data.ptr for array in history] if history else (0, 0, 0)),
-        )  # fmt: skip
-        results = self._in_pieces(span, values) if self._pieces else self._at_once(span, values)
-        return outcome(cloud, span, even if self._steps % 2 else odd, results, history)
-
-    def _to_write(self, given_up: Cloud | None) -> tuple[list[Any], tuple[Any, ...]]:
-        """The tiled kernel writes to two clouds in turn, and the resident one may write over the one that it read."""
-        resident = self._kernel.plan.resident
-        n_written = 1 if resident or self._steps == 1 else 2
-        spare = [given_up] if given_up is not None and (resident or n_written == 2) else []
-        written, history = self._memory.for_span(n_written - len(spare), self._steps)
-        return written + spare, history
-
-    def _at_once(self, span: Span, values: list[np.ndarray]) -> dict[str, np.ndarray]:
-        for view, value in zip(self._going_up.views, values):  # noqa: B905  (the keyword costs as much as a copy)
-            view[...] = value
-        runtime, stream = self._cuda.runtime, self._cuda.get_current_stream().ptr
+        self, state: FilterState | None, span: Span, values: list[np.ndarray], key: int, reuse: bool
+    ) -> tuple[FilterState, StepResults]:
+        """Copies up, launches, copies down and waits. What the host can do before the wait, it does."""
+        written, history = self._next.pop() if self._next else self._to_write(state if reuse else None)
+        self._set_arguments(state, span, written, history)
+        self._arguments.set_key(key)
+        stream, download = self._cuda.get_current_stream(), self._host_buffer or self._new_download()
         try:
-            runtime.memcpyAsync(*self._copy_up, runtime.memcpyHostToDevice, stream)
-            self._kernel.launch(self._job, stream)
-            block, copy_down = self._landing or self._new_landing()
-            if self._results_at == self._download_at:
-                runtime.memcpyAsync(*copy_down, runtime.memcpyDeviceToHost, stream)
-            kept = np.empty_like(block) if self._landing else block
-            results = self._download.views(kept)
-            if self._brief:
-                self._ready = [self._memory.cloud()]
-            if span.meanwhile:
-                span.meanwhile()
+            self._start(values, download, stream)
+            kept = np.empty_like(download.host) if self._host_buffer else download.host
+            found = self._results.views(kept)
+            done, log_likelihood = found.pop("steps_done"), found.pop("running_log_likelihood")
+            failed_at = np.full(len(done), -1) if state is None else state.failed_at
+            particles, log_weights = written[:2] if self._steps % 2 else written[-2:]
+            state, results = (
+                FilterState(particles, log_weights, log_likelihood, failed_at),
+                StepResults(**found, **history),
+            )
+            if self._single_step:
+                self._next = [(self._allocator.take(self._state_specs, self._state_bytes), {})]
+            if span.overlap:
+                span.overlap()
         finally:
-            runtime.streamSynchronize(stream)  # even on Ctrl-C: the host's blocks must outlive the copies
-        if self._landing:
-            kept[...] = block
-        return results
+            # The host's blocks must outlive the copies, even on Ctrl-C, which could cut a loop short but not this.
+            list(map(self._cuda.runtime.streamSynchronize, (stream.ptr, *self._streams)))
+        if self._host_buffer:
+            kept[...] = download.host
+        else:  # whoever keeps only a likelihood must not keep the large block
+            state = state._replace(log_likelihood=log_likelihood.copy())
+            results = results._replace(log_likelihood=results.log_likelihood.copy())
+        if results.dropped is not None:
+            results = results._replace(dropped=results.dropped.astype(np.int64))
+        if (done.item() if len(done) == 1 else done.min()) < self._steps:
+            state = _with_failures(state, results, span.first_step, done)
+        return state, results
 
-    def _in_pieces(self, span: Span, values: list[np.ndarray]) -> dict[str, np.ndarray]:
-        block = pinned_bytes(self._download.size)
-        results = self._download.views(block)
-        coming_down = Mirror(block, self._download_at, list(results.values()))
-        launch_pieces(self._kernel, self._job, self._pieces, values, self._going_up, coming_down, span.meanwhile)
-        return results
+    def _to_write(self, given_up: FilterState | None) -> tuple[list[Any], dict[str, Any]]:
+        """The particles and log-weights of one state or two, and the history.
+
+        The tiled kernel writes to two states in turn, and the resident one may write over the one that it read.
+        """
+        resident = self._kernel.config.resident
+        count = 1 if resident or self._steps == 1 else 2
+        spare = list(given_up[:2]) if given_up is not None and (resident or count == 2) else []
+        count -= bool(spare)
+        specs = [*self._state_specs * count, *self._history.values()]
+        arrays = self._allocator.take(specs, count * self._state_bytes + base.count_bytes(self._history))
+        return arrays[: 2 * count] + spare, dict(zip(self._history, arrays[2 * count :], strict=True))
+
+    def _set_arguments(self, state: FilterState | None, span: Span, written: list[Any], history: dict) -> None:
+        arguments, fields = self._arguments, self._arguments.state
+        fields.first_step, fields.initialise = span.first_step, state is None or span.restart
+        fields.particles_in = None if state is None else state.particles.data.ptr
+        fields.log_weights_in = None if state is None else state.log_weights.data.ptr
+        arguments.particles[0], arguments.log_weights[0] = written[0].data.ptr, written[1].data.ptr
+        arguments.particles[1], arguments.log_weights[1] = written[-2].data.ptr, written[-1].data.ptr
+        for name in history:
+            setattr(arguments.history, name, history[name].data.ptr)
+
+    def _new_download(self) -> PinnedPair:
+        return PinnedPair(self._results, self._at["results"])
+
+    def _start(self, values: list[np.ndarray], download: PinnedPair, stream: Any) -> None:
+        if self._streams:
+            return self._sub_batches.start(values, self._upload, download, stream)
+        for view, value in zip(self._upload.views, values):  # noqa: B905  (the keyword costs as much as a copy)
+            view[...] = value
+        self._upload.copy_up(stream.ptr)
+        self._kernel.launch(self._arguments, stream)
+        if not self._direct:
+            download.copy_down(stream.ptr)
 
 
-class AdvanceLaunch:
-    """Runs `advance` with one span's feeds and constants, on one stream."""
+def _results_block(kernel: FilterKernel, steps: int) -> Block:
+    """An array for each field of the kernel's `Results` that it writes."""
+    specs, filters = base.result_specs(kernel.settings, kernel.program.n_features, steps), (kernel.settings.n_filters,)
+    if "dropped" in specs:
+        specs["dropped"] = specs["dropped"][0], np.dtype(np.int32)
+    return Block(specs | {"running_log_likelihood": (filters, FLOAT64), "steps_done": (filters, INT64)})
 
-    def __init__(self, compiled: Compiled, span: Span, constants: np.ndarray, y: Any, stream: int) -> None:
-        import cupy
 
-        program, _, self._memory, kernel, sizes = compiled
-        self.feeds, self.constants, self._stream, self._kernel = span.feeds, constants, stream, kernel
+def _with_failures(state: FilterState, results: StepResults, first_step: int, done: np.ndarray) -> FilterState:
+    """Fills in what the kernel left unwritten for the filters that stopped after `done` steps."""
+    import cupy
+
+    steps = np.arange(results.ess.shape[1])
+    failed, at, since = done < len(steps), steps == done[:, None], steps >= done[:, None]
+    for values in (results.increments, results.ess, results.mean, results.variance):
+        if values is not None:
+            values[since] = np.nan
+    results.increments[at], results.ess[at], results.resampled[since] = -np.inf, 0, False
+    results.log_likelihood[failed] = state.log_likelihood[failed] = -np.inf
+    on_device = cupy.asarray(failed)
+    cupy.copyto(state.particles, np.nan, where=on_device[:, None, None])
+    cupy.copyto(state.log_weights, -np.inf, where=on_device[:, None])
+    if results.particles is not None:
+        unwritten = cupy.asarray(since)[:, :, None]
+        cupy.copyto(results.particles, np.nan, where=unwritten[..., None])
+        cupy.copyto(results.log_weights, np.nan, where=unwritten)
+        cupy.copyto(results.ancestors, cupy.arange(results.ancestors.shape[2], dtype=np.int32), where=unwritten)
+    cupy.cuda.get_current_stream().synchronize()
+    newly = failed & (state.failed_at < 0)
+    return state._replace(failed_at=np.where(newly, first_step + np.maximum(done, 0), state.failed_at))
+
+
+class AdvanceLaunch(_Launch):
+    """Runs `advance` with one span and one table of constants, on the stream that was current when it was made."""
+
+    def __init__(self, kernel: FilterKernel, allocator: Allocator, span: Span, constants: np.ndarray, y: Any) -> None:
+        self.span, self.constants, settings = span, constants, kernel.settings
         values = values_of(span, constants, np.zeros(0))
-        upload, row_bytes = Upload(program, span, values, y), kernel.row_bytes(1, int(span.substeps[-1]))
-        moved = 0 if kernel.plan.resident else self._memory.cloud_bytes
-        *starts, self.size = offsets(
-            (upload.size, 8 * sizes.filters, sizes.filters * row_bytes, kernel.scratch_bytes, moved)
+        upload = Upload(kernel.program, span, values, y)
+        # The tiled kernel moves the particles into its first state, and resamples them into its second.
+        self._output = 0 if kernel.config.resident else 1
+        moved = (
+            self._output * settings.n_filters * settings.n_particles * kernel.program.n_states * settings.dtype.itemsize
         )
-        self._block = self._memory.scratch(self.size)
-        upload_at, self._nan_at, self._rows, scratch_at, moved_at = (self._block.ptr + start for start in starts)
-        self._moved = moved_at if moved else 0
-        self._job = job.Job(sizes, upload.span(upload_at, row_bytes), job.Results(), kernel.scratch(scratch_at))
+        super().__init__(kernel, allocator, span, upload, {"nan_at": 8 * settings.n_filters, "moved": moved})
+        self._arguments.results.nan_at, self._arguments.particles[0] = self._at["nan_at"], self._at["moved"]
 
-        going_up = np.empty(upload.size, np.uint8)  # not page-locked, so the copy has left it by the time it returns
-        for view, value in zip(upload.views(going_up), values, strict=False):
+        host = np.empty(upload.block.size, np.uint8)  # not page-locked, so the copy has left it by the time it returns
+        for view, value in zip(upload.block.views(host).values(), [*values, upload.table], strict=True):
             if value is not None:
                 view[...] = value
-        runtime = cupy.cuda.runtime
-        runtime.memcpyAsync(upload_at, going_up.ctypes.data, upload.size, runtime.memcpyHostToDevice, stream)
+        runtime, stream = self._cuda.runtime, self._cuda.get_current_stream()
+        runtime.memcpyAsync(self._at["upload"], host.ctypes.data, host.size, runtime.memcpyHostToDevice, stream.ptr)
 
-    def run(self, particles: Any, log_weights: Any, y: Any, noise: Any, uniforms: Any, calls: int, key: int) -> Any:
+    def run(self, given: Given, key: int, stream: Any) -> tuple[Any, Any]:
+        particles, log_weights, y, noise, uniforms, call = given
         if particles.data.ptr % 16:  # the kernel loads 16 bytes at a time
             particles = particles.copy()
-        advanced = self._memory.cloud()
-        new = advanced[0].data.ptr
-        # The tiled kernel moves the particles to its even cloud, and resamples them to its odd one.
-        self._job.aim(
-            key, calls, False, particles.data.ptr, log_weights.data.ptr,
-            self._moved or new, new, advanced[1].data.ptr, 0, self._rows, self._nan_at,
-            y.data.ptr, 0 if noise is None else noise.data.ptr, 0 if uniforms is None else uniforms.data.ptr,
-            0, 0, 0,
-        )  # fmt: skip
-        self._kernel.launch(self._job, self._stream)
-        return advanced
+        new_particles, new_log_weights = self._allocator.take(self._state_specs, self._state_bytes)
+        arguments = self._arguments
+        state, inputs = arguments.state, arguments.given
+        state.first_step, state.particles_in, state.log_weights_in = call, particles.data.ptr, log_weights.data.ptr
+        arguments.particles[self._output], arguments.log_weights[0] = new_particles.data.ptr, new_log_weights.data.ptr
+        inputs.y = y.data.ptr
+        inputs.noise = None if noise is None else noise.data.ptr
+        inputs.uniforms = None if uniforms is None else uniforms.data.ptr
+        arguments.set_key(key)
+        self._kernel.launch(arguments, stream)
+        return new_particles, new_log_weights

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cupf.device.launch import ceil_div, power_of_two
 from cupf.device.sources import source
 from cupf.engines.codegen import model_source
 from cupf.ir.program import Program
@@ -15,7 +16,7 @@ _REGISTERS = 1 << 16  # of a multiprocessor
 
 
 @dataclass(frozen=True)
-class Options:
+class KernelOptions:
     """What is compiled into the kernel, besides the model and the shape."""
 
     dtype: np.dtype
@@ -27,21 +28,23 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Plan:
-    resident: bool
+class LaunchConfig:
+    """Which kernel runs a filter, and how it is cut among threads and blocks."""
+
+    resident: bool  # whether one block holds all of a filter
     most_threads: int  # a power of two, which the kernel is compiled for
     threads: int
     items: int  # particles that a thread holds
     registers: int  # that a thread may use
     shared_bytes: int
-    columns: int  # of moments
+    n_moments: int  # values that are summed over the particles
     tiles: int
-    segment_tiles: int
+    segment_tiles: int  # tiles in a segment
     staged: bool = False  # whether states are written through shared memory
 
     @property
     def segments(self) -> int:
-        return -(-self.tiles // self.segment_tiles)
+        return ceil_div(self.tiles, self.segment_tiles)
 
 
 class _Block(NamedTuple):
@@ -50,57 +53,54 @@ class _Block(NamedTuple):
     registers: int
 
 
-def plan_filter(program: Program, options: Options, n_particles: int, shared_limit: int) -> Plan:
+def choose_config(program: Program, options: KernelOptions, n_particles: int, shared_limit: int) -> LaunchConfig:
     features = program.n_features
-    columns = (0, features, 2 * features, features + features * (features + 1) // 2)[options.moments]
-    threads, items, registers = _resident_shape(program, options.dtype, n_particles)
-    most_threads = _power_of_two(threads)
-    shared = _shared_bytes(program, options, True, most_threads, items, columns)
+    n_moments = (0, features, 2 * features, features + features * (features + 1) // 2)[options.moments]
+    threads, items, registers = _resident_block(program, options.dtype, n_particles)
+    most_threads = power_of_two(threads)
+    shared = _shared_bytes(program, options, True, most_threads, items, n_moments)
     if most_threads * registers <= _REGISTERS and shared <= shared_limit:
-        return Plan(True, most_threads, threads, items, registers, shared, columns, 1, 1)
+        return LaunchConfig(True, most_threads, threads, items, registers, shared, n_moments, 1, 1)
 
-    threads, items, registers = _tiled_shape(program, options.dtype, n_particles)
-    shared = _shared_bytes(program, options, False, threads, items, columns)
+    threads, items, registers = _tiled_block(program, options.dtype, n_particles)
+    shared = _shared_bytes(program, options, False, threads, items, n_moments)
     if shared > shared_limit:
         raise ValueError(
-            f"This model's {program.n_narrow:,} constants and {columns:,} moments need {shared:,} bytes of shared "
-            f"memory, and the GPU has {shared_limit:,}. Record 'var' in place of 'cov', use float32, or pass "
-            "device='cpu'."
+            f"This model's {program.lowered.n_real_constants:,} constants and {n_moments:,} moments need {shared:,} "
+            f"bytes of shared memory, and the GPU has {shared_limit:,}. Record 'var' in place of 'cov', use float32, "
+            "or pass device='cpu'."
         )
     if n_particles > (most := threads * items * _MOST_PARTS**2):
         raise ValueError(
             f"n_particles is {n_particles:,}, and a GPU runs at most {most:,} of this model in one filter. Use fewer, "
             "and a batch of such filters."
         )
-    tiles = -(-n_particles // (threads * items))
+    tiles = ceil_div(n_particles, threads * items)
     state_bytes = program.n_states * options.dtype.itemsize
     staging = threads * (state_bytes + 16)
     staged = state_bytes not in (4, 8, 16) and shared + staging <= min(shared_limit, _MOST_STAGED)
     shared += staging * staged
-    return Plan(False, threads, threads, items, registers, shared, columns, tiles, -(-tiles // _MOST_PARTS), staged)
+    return LaunchConfig(
+        False, threads, threads, items, registers, shared, n_moments, tiles, ceil_div(tiles, _MOST_PARTS), staged
+    )
 
 
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
-def _resident_shape(program: Program, dtype: np.dtype, n_particles: int) -> _Block:
+def _resident_block(program: Program, dtype: np.dtype, n_particles: int) -> _Block:
     items, registers = _thread_load(program, dtype)
     # A small filter is quicker with more threads, and has too few warps to fill a multiprocessor otherwise.
     if items == 8 and n_particles <= (128 if program.n_states <= 2 else 512):
         items, registers = 4, 64
     # If the model is short, staying in one block is worth crowding the registers.
-    roomy = program.n_states * dtype.itemsize <= 128 and _operations(program) <= 500 and not _has_samplers(program)
+    roomy = program.n_states * dtype.itemsize <= 128 and _operations(program) <= 500 and not program.has_samplers
     if items == 1 and roomy and n_particles * registers > _REGISTERS:
         items = 2
-    return _Block(-(-n_particles // (32 * items)) * 32, items, registers)
+    return _Block(ceil_div(n_particles, 32 * items) * 32, items, registers)
 
 
-def _tiled_shape(program: Program, dtype: np.dtype, n_particles: int) -> _Block:
+def _tiled_block(program: Program, dtype: np.dtype, n_particles: int) -> _Block:
     items, registers = _thread_load(program, dtype)
-    if n_particles <= 512 * 128 * min(items, 4):  # small tiles spread one filter over more multiprocessors
-        return _Block(128, items, registers)
-    return _Block(256, items, registers)
+    # Small tiles spread one filter over more multiprocessors.
+    return _Block(128 if n_particles <= 512 * 128 * min(items, 4) else 256, items, registers)
 
 
 def _thread_load(program: Program, dtype: np.dtype) -> tuple[int, int]:
@@ -108,7 +108,7 @@ def _thread_load(program: Program, dtype: np.dtype) -> tuple[int, int]:
     state_bytes, single = program.n_states * dtype.itemsize, dtype.itemsize == 4
     if state_bytes > 128:
         return 1, 256 if state_bytes > 192 else 128
-    if _has_samplers(program) or _operations(program) > 1500:
+    if program.has_samplers or _operations(program) > 1500:
         return 1, 64 if single and state_bytes <= 32 else 128
     if single and state_bytes <= 16 and _operations(program) <= 200:
         return 8, 128
@@ -119,55 +119,53 @@ def _operations(program: Program) -> int:
     return sum(stage.size for name, stage in program.stages.items() if name != "initial")
 
 
-def _has_samplers(program: Program) -> bool:
-    return any(stage.has_samplers for stage in program.stages.values())
-
-
-def _shared_bytes(program: Program, options: Options, resident: bool, threads: int, items: int, columns: int) -> int:
+def _shared_bytes(
+    program: Program, options: KernelOptions, resident: bool, threads: int, items: int, n_moments: int
+) -> int:
     """Room for the kernel's `Shared`; the compiler checks that it is enough."""
-    tile, warps, ladders = threads * items, threads // 32, 2 if options.resampling == "residual" else 1
-    marks = {"systematic": 1, "stratified": 2}.get(options.resampling, 0)  # words for each particle
-    values = tile + program.n_narrow + warps * (columns + 1)
+    tile, warps, cdfs = threads * items, threads // 32, 2 if options.resampling == "residual" else 1
+    scatter_words = {"systematic": 1, "stratified": 2}.get(options.resampling, 0)  # for each particle
+    values = tile + program.lowered.n_real_constants + warps * (n_moments + 1)
     if resident:
-        values += tile * (program.n_states + (0 if marks else ladders))
+        values += tile * (program.n_states + (0 if scatter_words else cdfs))
     else:
-        values += ladders * _MOST_PARTS * 8 // options.dtype.itemsize
-    return values * options.dtype.itemsize + 4 * tile * marks + 64 * warps + 320
+        values += cdfs * _MOST_PARTS * 8 // options.dtype.itemsize
+    return values * options.dtype.itemsize + 4 * tile * scatter_words + 64 * warps + 320
 
 
-def filter_source(program: Program, options: Options, plan: Plan) -> str:
+def filter_source(program: Program, options: KernelOptions, config: LaunchConfig) -> str:
     numbers = {
-        "THREADS": plan.most_threads,
-        "ITEMS": plan.items,
-        "BLOCKS": min(_REGISTERS // (plan.most_threads * plan.registers), 16),  # sm_75 holds no more than 16
-        "SHARED_BYTES": plan.shared_bytes,
+        "THREADS": config.most_threads,
+        "ITEMS": config.items,
+        "BLOCKS": min(_REGISTERS // (config.most_threads * config.registers), 16),  # sm_75 holds no more than 16
+        "SHARED_BYTES": config.shared_bytes,
         "MOMENTS": options.moments,
-        "PARTS_EACH": _power_of_two(-(-max(plan.segments, plan.segment_tiles) // plan.most_threads)),
+        "PARTS_EACH": power_of_two(ceil_div(max(config.segments, config.segment_tiles), config.most_threads)),
     }
     switches = {
         "HISTORY": options.history,
         "DROP_NAN": options.drop_nan,
         "ADVANCE": options.advance,
-        "NESTED": plan.segment_tiles > 1,
-        "STAGED": plan.staged,
+        "NESTED": config.segment_tiles > 1,
+        "STAGED": config.staged,
     }
     lines = [f"constexpr int {name} = {value};" for name, value in numbers.items()]
     lines += [f"constexpr bool {name} = {int(value)};" for name, value in switches.items()]
     lines.append(f"constexpr Scheme SCHEME = Scheme::{options.resampling.upper()};")
     generated = {"model.cuh": model_source(program, options.dtype).code, "options.cuh": "\n".join(lines)}
-    return source("filter/resident.cu" if plan.resident else "filter/tiled/tiled.cu", generated)
+    return source("filter/resident.cu" if config.resident else "filter/tiled/tiled.cu", generated)
 
 
-def plan_teams(n_filters: int, segments: int, capacity: int, multiprocessors: int) -> tuple[int, int]:
+def choose_teams(n_filters: int, segments: int, capacity: int, multiprocessors: int) -> tuple[int, int]:
     """How many teams to launch, and the blocks of each, when `capacity` blocks can run at once."""
 
     def cost(blocks: int) -> float:
         teams = min(n_filters, capacity // blocks)
-        crowding = 0.7 + 0.3 * -(-teams * blocks // multiprocessors)  # a lone block mostly waits
-        meeting = 0.6 if blocks > 1 else 0.3  # in the time of one tile
-        return -(-n_filters // teams) * (-(-segments // blocks) * crowding + meeting)
+        crowding = 0.7 + 0.3 * ceil_div(teams * blocks, multiprocessors)  # a lone block mostly waits
+        barrier = 0.6 if blocks > 1 else 0.3  # in the time of one tile
+        return ceil_div(n_filters, teams) * (ceil_div(segments, blocks) * crowding + barrier)
 
     blocks = min(range(min(segments, capacity), 0, -1), key=cost)
     teams = min(n_filters, capacity // blocks)
-    # A block to spare takes the records off the others' hands.
+    # If there is a block to spare, it writes the results while the others go on.
     return teams, blocks + (blocks == segments > 1 and teams * (blocks + 1) <= capacity)

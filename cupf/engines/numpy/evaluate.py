@@ -10,47 +10,55 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupf.ir.graph import BOOLEAN, WIDE, Node
+from cupf.ir.graph import BOOLEAN, DOUBLE, Node
+from cupf.ir.interpreter import function_of, last_uses, run_hoisted
+from cupf.ir.lowering import Stage
 from cupf.ir.operations import OPERATIONS, SAMPLERS
-from cupf.ir.program import Program, Stage, function_of, last_uses, run_hoisted
+from cupf.ir.program import Program
 
 
 @dataclass(frozen=True)
-class Rows:
-    """What the particles of a stage share."""
+class StepValues:
+    """What the particles of a stage share. There is a row for each step or substep."""
 
     values: dict[int, Any]  # for each such leaf of the body: a number, or (B or 1, rows or 1)
     observed: Any  # (B or 1, rows): whether any of y is present; None but for "observation"
     dtype: np.dtype
 
-    def select(self, filters: slice) -> "Rows":
+    def select(self, filters: slice) -> "StepValues":
         def part(values: Any) -> Any:
             return values[filters] if np.ndim(values) and len(values) > 1 else values
 
-        return Rows({leaf: part(values) for leaf, values in self.values.items()}, part(self.observed), self.dtype)
+        return StepValues({leaf: part(values) for leaf, values in self.values.items()}, part(self.observed), self.dtype)
 
 
 def _dtype_of(node: Node, dtype: np.dtype) -> np.dtype:
-    return np.dtype({BOOLEAN: bool, WIDE: np.float64}.get(node.kind, dtype))
+    return np.dtype({BOOLEAN: bool, DOUBLE: np.float64}.get(node.kind, dtype))
 
 
 @np.errstate(all="ignore")
-def prepare(program: Program, name: str, constants: np.ndarray, feeds: Sequence[np.ndarray], dtype: Any) -> Rows:
-    """The step-level values of a stage, for all rows at once. Each of its `feeds` is (B or 1, rows)."""
+def prepare(
+    program: Program, name: str, constants: np.ndarray, step_inputs: Sequence[np.ndarray], dtype: Any
+) -> StepValues:
+    """Of a stage, for all rows at once. Each of its `step_inputs` is (B or 1, rows)."""
     stage = program.stages[name]
 
     def leaf(node: Node) -> Any:
-        return np.array(feeds[node.detail] if node.op == "feed" else constants[:, node.detail, None], np.float64)
+        return np.array(
+            step_inputs[node.detail] if node.op == "step_input" else constants[:, node.detail, None], np.float64
+        )
 
-    row = run_hoisted(stage.setup, [index for index, _ in stage.row], leaf, program.tables)
+    found = run_hoisted(stage.setup, [index for index, _ in stage.step_values], leaf, program.tables)
     values = {}
     for index, node in enumerate(stage.body):
-        if node.op in ("literal", "slot", "row"):
-            value = node.detail if node.op == "literal" else leaf(node) if node.op == "slot" else row[node.detail]
+        if node.op in ("literal", "constant", "step_value"):
+            value = (
+                found[node.detail] if node.op == "step_value" else leaf(node) if node.op == "constant" else node.detail
+            )
             value = np.asarray(value).astype(_dtype_of(node, dtype))
             values[index] = value.reshape(()) if value.size == 1 else value
-    shape = np.broadcast_shapes(*{feed.shape for feed in feeds})
-    return Rows(values, np.broadcast_to(row[0], shape) if stage.observes else None, np.dtype(dtype))
+    shape = np.broadcast_shapes(*{each.shape for each in step_inputs})
+    return StepValues(values, np.broadcast_to(found[0], shape) if stage.observes else None, np.dtype(dtype))
 
 
 class _Instruction(NamedTuple):
@@ -62,30 +70,30 @@ class _Instruction(NamedTuple):
     draws: bool
 
 
-_PLANS: weakref.WeakKeyDictionary[Stage, dict[np.dtype, list[_Instruction]]] = weakref.WeakKeyDictionary()
+_INSTRUCTIONS: weakref.WeakKeyDictionary[Stage, dict[np.dtype, list[_Instruction]]] = weakref.WeakKeyDictionary()
 
 
-def _plan(stage: Stage, tables: np.ndarray, dtype: np.dtype) -> list[_Instruction]:
+def _instructions(stage: Stage, tables: np.ndarray, dtype: np.dtype) -> list[_Instruction]:
     body = stage.body
     outputs = [index for _, index in stage.writes] + ([] if stage.weight is None else [stage.weight])
     # A ufunc's result is a new array. Any other function may hand back one of its arguments.
     fresh = [node.op in OPERATIONS and isinstance(OPERATIONS[node.op].function, np.ufunc) for node in body]
     shared = {arg for node, is_ufunc in zip(body, fresh, strict=True) if not is_ufunc for arg in node.args}
-    plan = []
+    instructions = []
     for index, (node, freed) in enumerate(zip(body, last_uses(body, outputs), strict=True)):
         if node.args:
             spares = [arg for arg in freed if fresh[arg] and arg not in shared and body[arg].kind == node.kind]
             spare, draws = spares[0] if spares and fresh[index] else None, node.op in SAMPLERS
             function = SAMPLERS[node.op].function if draws else function_of(node, tables, _dtype_of(node, dtype))
-            plan.append(_Instruction(index, function, node.args, freed, spare, draws))
-    return plan
+            instructions.append(_Instruction(index, function, node.args, freed, spare, draws))
+    return instructions
 
 
 @np.errstate(all="ignore")
 def apply(
     program: Program,
     name: str,
-    rows: Rows,
+    step_values: StepValues,
     row: int,
     state: Sequence[np.ndarray],
     generators: Sequence[np.random.Generator],
@@ -93,11 +101,11 @@ def apply(
 ) -> tuple[list[np.ndarray], Any]:
     """The new state, and the log-weight to add, which broadcasts to (B, P) or is None. `state` is left as it was."""
     stage, shape = program.stages[name], state[0].shape
-    plans = _PLANS.setdefault(stage, {})
-    if rows.dtype not in plans:
-        plans[rows.dtype] = _plan(stage, program.tables, rows.dtype)
-    values = _leaves(stage, rows, row, state, generators, noise)
-    for result, function, args, freed, spare, draws in plans[rows.dtype]:
+    by_dtype = _INSTRUCTIONS.setdefault(stage, {})
+    if step_values.dtype not in by_dtype:
+        by_dtype[step_values.dtype] = _instructions(stage, program.tables, step_values.dtype)
+    values = _leaves(stage, step_values, row, state, generators, noise)
+    for result, function, args, freed, spare, draws in by_dtype[step_values.dtype]:
         arguments = [values[arg] for arg in args]
         if draws:
             values[result] = _sample(function, generators, [np.broadcast_to(each, shape) for each in arguments])
@@ -113,16 +121,16 @@ def apply(
     return moved, None if stage.weight is None else values[stage.weight]
 
 
-def _leaves(stage: Stage, rows: Rows, row: int, state: Any, generators: Any, noise: Any) -> list[Any]:
+def _leaves(stage: Stage, step_values: StepValues, row: int, state: Any, generators: Any, noise: Any) -> list[Any]:
     """A list with a place for each node's value, in which those of the leaves are filled in."""
     drawn = {"state": state, "normal": noise}
     if stage.n_normals and noise is None:
         drawn["normal"] = _fill(np.random.Generator.standard_normal, generators, stage.n_normals, state[0])
     if stage.n_uniforms:
         uniforms = _fill(np.random.Generator.random, generators, stage.n_uniforms, state[0])
-        drawn["uniform"] = np.maximum(uniforms, np.finfo(rows.dtype).eps / 4, out=uniforms)  # never 0
+        drawn["uniform"] = np.maximum(uniforms, np.finfo(step_values.dtype).eps / 4, out=uniforms)  # never 0
     values = [drawn[node.op][node.detail] if node.op in drawn else None for node in stage.body]
-    for index, value in rows.values.items():
+    for index, value in step_values.values.items():
         values[index] = value[:, row, None] if value.ndim and value.shape[1] > 1 else value
     return values
 

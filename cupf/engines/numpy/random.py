@@ -1,4 +1,4 @@
-"""The CPU's random streams: one SFC64 generator a filter, whose whole state is a row of six words."""
+"""The NumPy engine's random streams: one SFC64 generator a filter, whose whole state is a row of six words."""
 
 import numpy as np
 

@@ -1,7 +1,7 @@
 """The resampling schemes in NumPy (Douc, Cappé and Moulines 2005).
 
 Every scheme places P slots on the cumulative weights, and a slot takes the first particle whose cumulative weight
-exceeds its position. The comparison is made in whole ticks, so that no rounding can reach a particle of zero weight.
+exceeds its position. The comparison is made in fixed point, so that no rounding can pick a particle of zero weight.
 """
 
 from collections.abc import Sequence
@@ -45,26 +45,26 @@ def _draw_uniforms(scheme: str, generators: Sequence[np.random.Generator], count
     return uniforms
 
 
-def _cumulative_ticks(weights: np.ndarray, span: int) -> np.ndarray:
-    """Cumulative weights as integers that end at `span`, or within rounding above it. Overwrites `weights`."""
+def _fixed_cdf(weights: np.ndarray, one: int) -> np.ndarray:
+    """Cumulative weights as integers that end at `one`, or within rounding above it. Overwrites `weights`."""
     cumulative = np.cumsum(weights, axis=1, out=weights)
     total = cumulative[:, -1:]
-    scale = float(span) / total
-    cumulative *= np.where(total * scale < float(span), np.nextafter(scale, np.inf), scale)
+    scale = float(one) / total
+    cumulative *= np.where(total * scale < float(one), np.nextafter(scale, np.inf), scale)
     return cumulative.astype(np.int64)
 
 
 def _one_per_stratum(weights: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
     """Slot j sits at (j + u) / P, where u is the row's one uniform or the slot's own."""
     count = weights.shape[1]
-    bits = 62 - count.bit_length()  # a stratum is 2^bits ticks wide
-    ticks = _cumulative_ticks(weights, count << bits)
+    bits = 62 - count.bit_length()  # a stratum is 2^bits wide
+    cdf = _fixed_cdf(weights, count << bits)
     offsets = (uniforms * 2.0**bits).astype(np.int64)
     if uniforms.shape[1] > 1:
-        offsets = np.take_along_axis(offsets, np.minimum(ticks >> bits, count - 1), axis=1)
-    ticks += (1 << bits) - 1 - offsets
-    ticks >>= bits
-    return _owners(ticks)
+        offsets = np.take_along_axis(offsets, np.minimum(cdf >> bits, count - 1), axis=1)
+    cdf += (1 << bits) - 1 - offsets
+    cdf >>= bits
+    return _owners(cdf)
 
 
 def _owners(ends: np.ndarray) -> np.ndarray:
@@ -78,9 +78,9 @@ def _owners(ends: np.ndarray) -> np.ndarray:
 
 
 def _multinomial(weights: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
-    ticks = _cumulative_ticks(weights, 1 << 62)
+    cdf = _fixed_cdf(weights, 1 << 62)
     positions = (uniforms * 2.0**62).astype(np.int64)
-    for row, slots in zip(ticks, positions, strict=True):
+    for row, slots in zip(cdf, positions, strict=True):
         slots[:] = row.searchsorted(slots, side="right")
     return positions
 

@@ -22,8 +22,8 @@ class Weights:
     def normalised_logs(self) -> np.ndarray:
         return self.logs - np.log(np.maximum(self.total, 1.0))[:, None]
 
-    def moments(self, features: list[np.ndarray], mean: np.ndarray, spread: np.ndarray | None) -> None:
-        """Fills `mean`, (B, F), and `spread`, which is (B, F) for variances or (B, F, F) for covariances."""
+    def moments(self, features: list[np.ndarray], mean: np.ndarray, variance: np.ndarray | None) -> None:
+        """Fills `mean`, (B, F), and `variance`, which is (B, F) for variances or (B, F, F) for covariances."""
         weightless = None if self.values.min() > 0 else self.values == 0
         centred = []
         for i, feature in enumerate(features):
@@ -31,16 +31,16 @@ class Weights:
             x = feature if weightless is None else np.where(weightless, 0, feature)
             centre = self._average(np.multiply(self.values, x, out=self._scratch))
             mean[:, i] = centre
-            if spread is None:
+            if variance is None:
                 continue
             deviation = x - centre[:, None]
             weighted = np.multiply(self.values, deviation, out=self._scratch)
-            if spread.ndim == 2:
-                spread[:, i] = self._average(np.multiply(weighted, deviation, out=weighted))
+            if variance.ndim == 2:
+                variance[:, i] = self._average(np.multiply(weighted, deviation, out=weighted))
                 continue
             centred.append(deviation)
             for j, other in enumerate(centred):
-                spread[:, i, j] = spread[:, j, i] = self._average(weighted * other)
+                variance[:, i, j] = variance[:, j, i] = self._average(weighted * other)
 
     def _average(self, weighted: np.ndarray) -> np.ndarray:
         return weighted.sum(axis=1) / self.total

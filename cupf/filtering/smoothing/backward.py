@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from cupf.data.series import Series
-from cupf.device.cuda import array_module, to_host
+from cupf.device.arrays import array_module, to_host
 from cupf.engines.numpy import evaluate
-from cupf.filtering.smoothing.history import Genealogy
+from cupf.filtering.smoothing.history import DeviceHistory
 from cupf.ir.program import Program
 
 
@@ -24,7 +24,7 @@ class Density:
     def __init__(self, program: Program, series: Series, constants: np.ndarray, dtype: np.dtype) -> None:
         span = series.span(program, 0, len(series))
         self._program, self._substeps = program, span.substeps
-        self._rows = evaluate.prepare(program, "transition", constants, span.feeds["transition"], dtype)
+        self._step_values = evaluate.prepare(program, "transition", constants, span.step_inputs["transition"], dtype)
 
     def leads_to(self, step: int) -> bool:
         """False after a gap of zero, when a particle can only have come from its parent."""
@@ -32,7 +32,7 @@ class Density:
 
     @np.errstate(all="ignore")
     def relative(self, step: int, before: np.ndarray, after: np.ndarray) -> np.ndarray:
-        """(F, K, N) densities of (F, N, D) `after`, given each of (F, K, N, D) `before`, as shares of the largest.
+        """(F, K, N) densities of (F, N, D) `after`, given each of (F, K, N, D) `before`, relative to the largest.
 
         The first of the K is the parent. If it has no finite density, as where a scale is zero, it gave `after` for
         certain and the others had no chance to, so they all get 0.
@@ -40,7 +40,7 @@ class Density:
         shape = before.shape[:3]
         pairs = (before, np.broadcast_to(after[:, None], before.shape))
         state = [np.ascontiguousarray(x[..., k]).reshape(shape[0], -1) for x in pairs for k in range(x.shape[3])]
-        _, logs = evaluate.apply(self._program, "transition", self._rows, self._substeps[step], state, [])
+        _, logs = evaluate.apply(self._program, "transition", self._step_values, self._substeps[step], state, [])
         logs = np.broadcast_to(0.0 if logs is None else logs, state[0].shape).reshape(shape)
         finite = np.isfinite(logs)
         logs = np.where(finite & finite[:, :1], logs, -np.inf)
@@ -48,7 +48,11 @@ class Density:
 
 
 def walk_back(
-    history: Genealogy, density: Density | None, n_paths: int, n_candidates: int, generators: list[np.random.Generator]
+    history: DeviceHistory,
+    density: Density | None,
+    n_paths: int,
+    n_candidates: int,
+    generators: list[np.random.Generator],
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """From the last step to the first: the step, the paths' (F, N, D) states, and (F,) counts of distinct ones."""
 
@@ -56,21 +60,21 @@ def walk_back(
         return np.array([generator.random(count) for generator in generators])
 
     xp, last = array_module(history.particles), len(history.particles) - 1
-    positions = history.draw(last, uniforms(n_paths))
-    states = history.states(last, positions)
-    yield last, states, _count_distinct(positions)
+    indices = history.draw(last, uniforms(n_paths))
+    states = history.states(last, indices)
+    yield last, states, _count_distinct(indices)
     for step in range(last, 0, -1):
-        positions = history.parents(step, positions)
+        indices = history.parents(step, indices)
         if density is not None and density.leads_to(step):
             drawn = history.draw(step - 1, uniforms(n_candidates * n_paths))
-            candidates = xp.concatenate((positions, drawn), axis=1).reshape(len(generators), -1, n_paths)
+            candidates = xp.concatenate((indices, drawn), axis=1).reshape(len(generators), -1, n_paths)
             cumulative = density.relative(step, history.states(step - 1, candidates), states).cumsum(axis=1)
             # Where every candidate has a density of 0, the first, which is the parent, stays.
             chosen = (cumulative > uniforms(n_paths)[:, None] * cumulative[:, -1:]).argmax(axis=1, keepdims=True)
-            positions = xp.asarray(np.take_along_axis(to_host(candidates), chosen, axis=1)[:, 0].copy())
-        states = history.states(step - 1, positions)
-        yield step - 1, states, _count_distinct(positions)
+            indices = xp.asarray(np.take_along_axis(to_host(candidates), chosen, axis=1)[:, 0].copy())
+        states = history.states(step - 1, indices)
+        yield step - 1, states, _count_distinct(indices)
 
 
-def _count_distinct(positions: Any) -> np.ndarray:
-    return 1 + np.count_nonzero(np.diff(np.sort(to_host(positions), axis=1), axis=1), axis=1)
+def _count_distinct(indices: Any) -> np.ndarray:
+    return 1 + np.count_nonzero(np.diff(np.sort(to_host(indices), axis=1), axis=1), axis=1)

@@ -1,1 +1,211 @@
-"""Iterated filtering."""
+"""`if2`: iterated filtering, with all the starts in one batch of filters."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cupf.checks import whole_number
+from cupf.data.coerce import finite_number
+from cupf.device.memory import require_memory
+from cupf.engines.base import MEAN, count_bytes, state_specs
+from cupf.errors import ModelError
+from cupf.filtering.options import read_options, read_varied, varied_of
+from cupf.inference.if2.iteration import If2Trace, Perturbation, Swarms, initial_swarms, iterate
+from cupf.inference.if2.perturbation import perturbed
+from cupf.inference.if2.result import Maximum
+from cupf.inference.likelihood import NAN_CAUSES, Likelihood, device_used, joined, on_shards, rows_of, shard_likelihood
+from cupf.inference.loop import MAX_ITERATIONS, run_rounds
+from cupf.inference.problem import Problem, check_other_keywords, read_problem
+from cupf.inference.starts import Default, count_runs, find_origins, read_init
+from cupf.inference.transforms import Parameters, like_attribute
+from cupf.parallel import run_tasks
+from cupf.results.pooling import pool
+from cupf.seeds import SCATTERING
+from cupf.tracer.attributes import attribute_shape, snapshot
+from cupf.tracer.derived import with_values
+
+_STARTS = Default(16)
+_SCATTER_STEPS = 10  # starts lie about that many `rw_sd` from the model's values
+
+
+class _Task(NamedTuple):
+    problem: Problem
+    perturbation: Perturbation
+    fixed: dict[str, np.ndarray]  # `vary`
+    replicates: int
+
+
+class _State(NamedTuple):
+    """Never changed, so a fit can be resumed any number of times."""
+
+    swarms: Swarms
+    blocks: tuple[If2Trace, ...] = ()
+    done: int = 0
+
+
+def if2(
+    model: Any,
+    y: Any,
+    bounds: Any,
+    n_particles: int,
+    *,
+    starts: int = _STARTS,
+    iterations: int = 100,
+    rw_sd: Any = 0.02,
+    cooling: float = 0.5,
+    init: Any = None,
+    seed: int | None = None,
+    vary: Any = None,
+    replicates: int = 10,
+    times: Any = None,
+    inputs: Any = None,
+    t0: float | None = None,
+    resampling: str = "systematic",
+    ess_threshold: float = 0.5,
+    dtype: Any = "float64",
+    device: str = "auto",
+    on_nan: str = "raise",
+    executor: Any = None,
+    progress: bool | None = None,
+    **others: Any,
+) -> Maximum:
+    """Maximises the likelihood over the attributes in `bounds` (Ionides, Nguyen, Atchadé, Stoev and King 2015).
+
+    `bounds` maps names to (low, high). The `starts` are scattered about the model's values, or there is one for each
+    row of `init` and `vary`; the latter fixes other attributes, for a profile. `rw_sd`, a number or a dict, is the
+    size of a step on the plain, log or logit scale, and `cooling` the fraction of it left after 50 iterations.
+    `replicates` fresh filters evaluate each start. Ctrl-C returns the fit so far. Other keywords are the filter's.
+    """
+    check_other_keywords(others, "if2", "starts")
+    model = snapshot(model)
+    parameters = _read_bounds(model, bounds)
+    given, fixed = read_init(model, init, parameters, "bounds"), read_varied(model, vary)
+    if both := [name for name in fixed if name in parameters.names]:
+        raise ValueError(f"{both[0]!r} is in both bounds and vary. For its profile, take it out of bounds.")
+    count = count_runs(starts, "starts", init=given, vary=fixed)
+    settings = {"resampling": resampling, "ess_threshold": ess_threshold, "dtype": dtype, "on_nan": on_nan}
+    options = read_options(model, n_particles, batch=count, t0=t0, seed=seed, **settings)
+    problem = read_problem(options, parameters, y, times, inputs, device)
+    perturbation = _read_perturbation(rw_sd, cooling, parameters)
+    task = _Task(problem, perturbation, fixed, whole_number(replicates, "replicates", 2, MAX_ITERATIONS))
+    iterations = whole_number(iterations, "iterations", 1, MAX_ITERATIONS)
+    _require_room(problem, iterations)
+    spread = np.minimum(_SCATTER_STEPS * perturbation.sd, np.where(parameters.plain, np.inf, 1))
+    centre = find_origins(model, given, parameters, count, "bounds").scatter(spread, problem.key(SCATTERING))
+    return _run(task, _State(initial_swarms(centre)), iterations, executor, progress, stacklevel=3)
+
+
+def _read_bounds(model: Any, bounds: Any) -> Parameters:
+    if not isinstance(bounds, Mapping) or not bounds:
+        raise TypeError(f"bounds is {bounds!r}. Pass a dict from attribute names to pairs, such as (0, np.inf).")
+    ranges = {}
+    for name, pair in bounds.items():
+        shape, label = attribute_shape(model, name), f"bounds[{name!r}]"
+        if not isinstance(pair, tuple | list | np.ndarray) or len(pair) != 2:
+            raise TypeError(f"{label} is {pair!r}. Pass (low, high); either may be infinite.")
+        ends = (-np.inf if pair[0] is None else pair[0], np.inf if pair[1] is None else pair[1])
+        low, high = ranges[name] = like_attribute(ends[0], shape, label), like_attribute(ends[1], shape, label)
+        if not (low < high).all():
+            raise ValueError(f"{label} is {pair!r}. Pass (low, high), with low less than high.")
+    return Parameters(ranges)
+
+
+def _read_perturbation(rw_sd: Any, cooling: Any, parameters: Parameters) -> Perturbation:
+    sizes = rw_sd if isinstance(rw_sd, Mapping) else dict.fromkeys(parameters.names, finite_number(rw_sd, "rw_sd"))
+    if set(sizes) != set(parameters.names):
+        raise ValueError(f"rw_sd names {list(sizes)}, and bounds {list(parameters.names)}. Give each of those a size.")
+    shapes = zip(parameters.names, parameters.layout.shapes, strict=True)
+    sd = parameters.join({name: like_attribute(sizes[name], shape, f"rw_sd[{name!r}]") for name, shape in shapes})
+    if not (np.isfinite(sd) & (sd >= 0)).all():
+        raise ValueError(f"rw_sd is {rw_sd!r}. Pass finite sizes from 0 up, such as 0.02.")
+    if not 0 < (kept := finite_number(cooling, "cooling")) <= 1:
+        raise ValueError(f"cooling is {kept}. Pass the share of rw_sd left after 50 iterations: above 0, up to 1.")
+    return Perturbation(sd, kept)
+
+
+def _require_room(problem: Problem, iterations: int) -> None:
+    settings, n_values = problem.options.settings, len(problem.parameters.labels)
+    starts, particles = settings.n_filters, settings.n_particles
+    swarms = 2 * count_bytes(state_specs(settings, n_values + 1))
+    what = f"{starts:,} start(s) of {particles:,} particles over {iterations:,} iterations"
+    require_memory(swarms + starts * iterations * (24 * n_values + 48), what, "Use fewer of any of them.")
+
+
+def _resume(task: _Task, state: _State, n: Any, executor: Any, progress: bool | None) -> Maximum:
+    total = state.done + whole_number(n, "n", 0, MAX_ITERATIONS)
+    _require_room(task.problem, total)
+    return _run(task, state, total, executor, progress, stacklevel=4)
+
+
+def _run(task: _Task, state: _State, total: int, executor: Any, progress: bool | None, stacklevel: int) -> Maximum:
+    problem, parameters = task.problem, task.problem.parameters
+    averaging = replace(problem, options=problem.options.with_settings(moments=MEAN))  # a swarm's mean is the estimate
+    shards = shard_likelihood(averaging, executor, varied_of(task.fixed) + parameters.per_particle(), perturbed)
+    device = device_used(problem, executor)
+    advance = functools.partial(_advance, task, shards, executor)
+    state, interrupted = run_rounds(state, total, advance, executor, progress)
+    del shards, advance  # and with them the engine
+    estimates = parameters.values(state.swarms.centre) | {k: v.copy() for k, v in task.fixed.items()}
+    trace = joined(state.blocks, axis=1)
+    try:
+        log_likelihoods, errors = _evaluate(task, estimates, state.done, executor)
+        best = int(log_likelihoods.argmax())
+    except KeyboardInterrupt:
+        (log_likelihoods, errors), interrupted = np.full((2, problem.n_filters), np.nan), True
+        best = int(trace.log_likelihood[:, -1].argmax())
+    for message in _diagnose(log_likelihoods, state.done if interrupted else None):
+        warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
+    fitted = {name: each[best].copy() if each.ndim > 1 else float(each[best]) for name, each in estimates.items()}
+    return Maximum(
+        with_values(problem.options.model, fitted), float(log_likelihoods[best]), float(errors[best]), best,
+        estimates, log_likelihoods, errors, parameters.values(trace.centre), trace.log_likelihood.copy(),
+        trace.invalid.sum(axis=1), interrupted, problem.series.times.copy(), problem.series.index, problem.seed,
+        device, functools.partial(_resume, task, state._replace(blocks=(trace,))),
+    )  # fmt: skip
+
+
+def _advance(task: _Task, shards: list[Likelihood], executor: Any, state: _State, stop: int) -> _State:
+    iterations = range(state.done, stop)
+    tasks = [
+        (shard, task.perturbation, rows_of(task.fixed, shard.filters), rows_of(state.swarms, shard.filters), iterations)
+        for shard in shards
+    ]
+    swarms, trace = map(joined, zip(*run_tasks(executor, iterate, tasks), strict=True))
+    if not state.done and (trace.failed_at[:, 0] >= 0).all():
+        raise _no_start_fits(task.problem, state.swarms.centre[:1], rows_of(trace, (0, 0)))
+    return _State(swarms, (*state.blocks, trace), stop)
+
+
+def _no_start_fits(problem: Problem, centre: np.ndarray, first: If2Trace) -> ValueError:
+    start = problem.parameters.describe(problem.parameters.constrained(centre)[0])
+    message = (
+        f"The likelihood is zero at every start. At start 0, with {start}, no particle fits the observation at "
+        f"{problem.step_and_time(int(first.failed_at))}."
+    )
+    if first.invalid:
+        return ModelError(f"{message} The model gives NaN there. {NAN_CAUSES}")
+    return ValueError(f"{message} Start elsewhere, with init or the model's values, or use more particles.")
+
+
+def _evaluate(
+    task: _Task, values: dict[str, np.ndarray], iteration: int, executor: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """The logarithm of each start's mean likelihood, and its standard error."""
+    shards = shard_likelihood(task.problem, executor, varied_of(values))
+    return pool(np.concatenate(on_shards(executor, shards, Likelihood.replicate, values, task.replicates, iteration)))
+
+
+def _diagnose(log_likelihoods: np.ndarray, interrupted_after: int | None) -> list[str]:
+    messages = []
+    if interrupted_after is not None:
+        messages.append(f"if2 was interrupted after {interrupted_after:,} iterations. fit.resume(n) goes on.")
+    if (failed := np.flatnonzero(log_likelihoods == -np.inf)).size:
+        messages.append(
+            f"{failed.size} of {len(log_likelihoods)} starts, the first of them start {failed[0]}, ended where the "
+            "likelihood is zero or the model gives NaN. Start them elsewhere, narrow the bounds, or use more particles."
+        )
+    return messages

@@ -9,7 +9,7 @@ import numpy as np
 from cupf.results.fit_plots import plot_climb
 from cupf.results.frames import frame
 from cupf.results.labels import Labelled, labelled
-from cupf.results.summary import Summary
+from cupf.results.tables import Summary
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,1 +1,182 @@
-"""Particle marginal Metropolis-Hastings."""
+"""`pmmh`: particle marginal Metropolis-Hastings, with all the chains in one batch of filters."""
+
+import functools
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cupf.checks import whole_number
+from cupf.device.memory import require_memory
+from cupf.errors import ModelError
+from cupf.filtering.options import read_options
+from cupf.inference.likelihood import Estimates, Likelihood, device_used, joined, on_shards, rows_of, shard_likelihood
+from cupf.inference.loop import MAX_ITERATIONS, run_rounds
+from cupf.inference.pmmh.diagnostics import diagnose
+from cupf.inference.pmmh.result import Posterior
+from cupf.inference.pmmh.step import Chains, Steps, take_steps
+from cupf.inference.pmmh.warmup import Proposal, adapt, window_at
+from cupf.inference.priors import Priors
+from cupf.inference.problem import Problem, check_other_keywords, read_problem
+from cupf.inference.starts import Default, Origins, count_runs, find_origins, read_init
+from cupf.parallel import run_tasks
+from cupf.seeds import SCATTERING, STARTING
+from cupf.tracer.attributes import snapshot
+
+_CHAINS = Default(64)
+_TRIES = 8  # to find each chain a start of positive likelihood
+_NOISE_FREEDOM = 32  # degrees of freedom in the estimate of the likelihood's noise
+
+
+class _State(NamedTuple):
+    """Never changed, so a fit can be resumed any number of times."""
+
+    chains: Chains
+    proposal: Proposal
+    blocks: tuple[Steps, ...] = ()
+    done: int = 0
+    relocated: int = 0
+
+
+def pmmh(
+    model: Any,
+    y: Any,
+    priors: Any,
+    n_particles: int,
+    *,
+    chains: int = _CHAINS,
+    draws: int = 1000,
+    warmup: int = 500,
+    init: Any = None,
+    seed: int | None = None,
+    times: Any = None,
+    inputs: Any = None,
+    t0: float | None = None,
+    resampling: str = "systematic",
+    ess_threshold: float = 0.5,
+    dtype: Any = "float64",
+    device: str = "auto",
+    on_nan: str = "raise",
+    executor: Any = None,
+    progress: bool | None = None,
+    **others: Any,
+) -> Posterior:
+    """Draws from the posterior of the attributes in `priors` (Andrieu, Doucet and Holenstein 2010).
+
+    `priors` maps names to frozen scipy.stats distributions. The `chains` are scattered about the model's values, or
+    there is one for each row of `init`, which is shaped as `vary`. The proposal adapts during `warmup`, and is fixed
+    for the `draws` that are kept. Ctrl-C returns the fit so far. The other keywords are the filter's.
+    """
+    check_other_keywords(others, "pmmh", "chains")
+    model = snapshot(model)
+    priors = Priors(model, priors)
+    given = read_init(model, init, priors.parameters, "priors")
+    count = count_runs(chains, "chains", init=given)
+    draws, warmup = whole_number(draws, "draws", 1, MAX_ITERATIONS), whole_number(warmup, "warmup", 0, MAX_ITERATIONS)
+    settings = {"resampling": resampling, "ess_threshold": ess_threshold, "dtype": dtype, "on_nan": on_nan}
+    options = read_options(model, n_particles, batch=count, t0=t0, seed=seed, **settings)
+    problem = read_problem(options, priors.parameters, y, times, inputs, device)
+    _require_room(problem, warmup + draws)
+    origins = find_origins(model, given, priors.parameters, count, "prior")
+    sampler = _Sampler(problem, priors, warmup, executor)
+    return sampler.run(sampler.start(origins), warmup + draws, progress)
+
+
+def _resume(
+    problem: Problem, priors: Priors, warmup: int, state: _State, n: Any, executor: Any, progress: bool | None
+) -> Posterior:
+    total = max(state.done, warmup) + whole_number(n, "n", 0, MAX_ITERATIONS)
+    _require_room(problem, total)
+    return _Sampler(problem, priors, warmup, executor).run(state, total, progress, stacklevel=4)
+
+
+def _require_room(problem: Problem, iterations: int) -> None:
+    chains = problem.n_filters
+    n_bytes = chains * iterations * (32 * len(problem.parameters.labels) + 72)
+    require_memory(n_bytes, f"{chains:,} chain(s) of {iterations:,} iterations", "Use fewer chains or draws.")
+
+
+class _Sampler:
+    """Lasts for one call, so that a fit holds no engine and no executor."""
+
+    def __init__(self, problem: Problem, priors: Priors, warmup: int, executor: Any) -> None:
+        self.problem, self.priors, self.warmup, self.executor = problem, priors, warmup, executor
+        self.shards = shard_likelihood(problem, executor, priors.parameters.per_filter())
+        self.device = device_used(problem, executor)
+
+    def start(self, origins: Origins) -> _State:
+        """A chain whose filter fails tries again, nearer to the model's values."""
+        size = np.abs(origins.unconstrained).mean(axis=0)
+        unit = np.where(self.priors.parameters.plain, np.where(size > 0, size, 1), 2)
+        spread = 0.2 * np.minimum(self.priors.spread(), unit)
+        chains = Chains(origins.unconstrained.copy(), *np.full((2, len(origins.unconstrained)), -np.inf))
+        for attempt in range(_TRIES):
+            sd = spread * 0.5**attempt * (attempt < _TRIES - 1)
+            unconstrained = origins.scatter(sd, self.problem.key(SCATTERING, attempt))
+            values, key = self.priors.parameters.values(unconstrained), self.problem.key(STARTING, attempt)
+            estimates = joined(on_shards(self.executor, self.shards, Likelihood.estimate, values, key))
+            waiting = chains.log_likelihood + chains.log_prior == -np.inf
+            tried = unconstrained, estimates.log_likelihood, self.priors.log_density(unconstrained, values)
+            for kept, new in zip(chains, tried, strict=True):
+                kept[waiting] = new[waiting]
+            stuck = np.flatnonzero(chains.log_likelihood + chains.log_prior == -np.inf)
+            if not stuck.size:
+                return _State(chains, Proposal(np.diag(np.square(spread / 2))))
+        raise self._bad_start(stuck[0], rows_of(chains, stuck[0]), rows_of(estimates, stuck[0]))
+
+    def run(self, state: _State, total: int, progress: bool | None, stacklevel: int = 3) -> Posterior:
+        state, interrupted = run_rounds(state, total, self._advance, self.executor, progress)
+        try:
+            noise = math.nan if interrupted else self._noise(state)
+        except KeyboardInterrupt:
+            noise, interrupted = math.nan, True
+        steps = joined(state.blocks, axis=1)
+        state, kept = state._replace(blocks=(steps,)), rows_of(steps, np.s_[:, self.warmup :])
+        problem, n_draws = self.problem, kept.accepted.shape[1]
+        for message in diagnose(problem, kept, noise, total - state.done if interrupted else None):
+            warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
+        return Posterior(
+            self.priors.parameters.values(kept.unconstrained), kept.log_likelihood.copy(), kept.accepted.copy(),
+            kept.accepted.sum(axis=1) / (n_draws or math.nan), steps.invalid.sum(axis=1), state.relocated, noise,
+            interrupted, problem.parameters.labels, problem.series.times.copy(), problem.series.index, problem.seed,
+            self.device, functools.partial(_resume, problem, self.priors, self.warmup, state),
+        )  # fmt: skip
+
+    def _advance(self, state: _State, stop: int) -> _State:
+        boundary = window_at(state.done, self.warmup).stop if state.done < self.warmup else None
+        stop, root = min(stop, boundary or stop), state.proposal.root()
+        tasks = [(s, self.priors, rows_of(state.chains, s.filters), root, state.done, stop) for s in self.shards]
+        steps = joined(run_tasks(self.executor, take_steps, tasks))
+        chains = Chains(*(array[:, -1] for array in steps[:3]))
+        state = state._replace(chains=chains, blocks=(*state.blocks, steps), done=stop)
+        if stop != boundary:
+            return state
+        steps = joined(state.blocks, axis=1)
+        proposal, chains, moved = adapt(state.proposal, chains, steps, self.warmup)
+        return _State(chains, proposal, (steps,), stop, state.relocated + moved)
+
+    def _noise(self, state: _State) -> float:
+        """The sd of repeated estimates at the chains' last points; infinite if a quarter of the filters fail."""
+        repeats = 1 + math.ceil(_NOISE_FREEDOM / self.problem.n_filters)
+        values = self.priors.parameters.values(state.chains.unconstrained)
+        logs = np.concatenate(on_shards(self.executor, self.shards, Likelihood.replicate, values, repeats, state.done))
+        if np.isinf(logs).mean() >= 0.25:
+            return math.inf
+        return float(np.sqrt(np.ma.masked_invalid(logs).var(axis=1, ddof=1).mean()))
+
+    def _bad_start(self, which: int, chain: Chains, estimate: Estimates) -> ValueError:
+        parameters = self.problem.parameters
+        start = f"Chain {which} starts at {parameters.describe(parameters.constrained(chain.unconstrained[None])[0])}"
+        if chain.log_prior == -np.inf:
+            return ValueError(f"{start}, outside its prior: the density there is zero. Start elsewhere, with init.")
+        where = f"at {self.problem.step_and_time(estimate.nan_at if estimate.nan_at >= 0 else estimate.failed_at)}"
+        if estimate.nan_at >= 0:
+            return ModelError(
+                f"{start}, where the model gives a NaN {where}. Start elsewhere, with init, or run a ParticleFilter "
+                "with those values to see the likely causes."
+            )
+        return ValueError(
+            f"{start}, where the likelihood is zero: no particle fits the observation {where}. Start elsewhere, with "
+            "init or the model's values, or use more particles."
+        )

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from cupf.results.extras import require
+from cupf.checks import import_extra
 from cupf.results.fit_plots import plot_chains
 from cupf.results.frames import frame
 from cupf.results.labels import labelled
-from cupf.results.summary import Summary
+from cupf.results.tables import Summary
 
 QUANTILES = (0.05, 0.5, 0.95)
 
@@ -23,7 +23,7 @@ class Posterior:
     draws: dict[str, np.ndarray]  # (chain, draw, ...) for each attribute
     log_likelihoods: np.ndarray  # (chain, draw): the filter's estimate for each draw
     accepted: np.ndarray  # (chain, draw)
-    acceptance: np.ndarray  # (chain,) the share of proposals accepted
+    acceptance: np.ndarray  # (chain,) the fraction of proposals accepted
     invalid: np.ndarray  # (chain,) proposals rejected for a NaN, the warm-up's too
     relocated: int  # times that the warm-up moved a chain, left far behind, to where another was
     noise: float  # the sd of the log-likelihood's estimate at the last draws; NaN if interrupted
@@ -52,7 +52,7 @@ class Posterior:
 
     def to_arviz(self) -> Any:
         """An InferenceData, or from ArviZ 1.0 on a DataTree, for effective sample sizes and other diagnostics."""
-        arviz = require("arviz", "to_arviz")
+        arviz = import_extra("arviz", "to_arviz")
         statistics = {"accepted": self.accepted, "log_likelihood_estimate": self.log_likelihoods}
         groups = {"posterior": self.draws, "sample_stats": statistics}
         return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)

@@ -33,7 +33,7 @@ def window_at(iteration: int, warmup: int) -> slice:
 
 def adapt(proposal: Proposal, chains: Chains, steps: Steps, warmup: int) -> tuple[Proposal, Chains, int]:
     """After a window: the new proposal, the chains, and how many of them were moved to join the others."""
-    done, n_values = steps.free.shape[1:]
+    done, n_values = steps.unconstrained.shape[1:]
     window = rows_of(steps, np.s_[:, window_at(done - 1, warmup)])
     behind = _lagging((window.log_likelihood + window.log_prior).mean(axis=1), n_values)
     recent = rows_of(steps, np.s_[~behind, done // 2 :])
@@ -54,7 +54,7 @@ def _covariance(previous: np.ndarray, recent: Steps) -> np.ndarray:
     """Of the draws that are about as probable as the chains are now, so that the way there does not count."""
     log_posterior, n_values = recent.log_likelihood + recent.log_prior, len(previous)
     kept = log_posterior >= np.median(log_posterior[:, -1]) - 10 - n_values
-    centred = recent.free[kept] - recent.free[kept].mean(axis=0)
+    centred = recent.unconstrained[kept] - recent.unconstrained[kept].mean(axis=0)
     evidence, inertia = recent.accepted[kept].sum(), 5 * n_values
     return (evidence * (centred.T @ centred) / len(centred) + inertia * previous) / (evidence + inertia)
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from cupf.device.arrays import Array
+from cupf.device.launch import by_value, ceil_div, struct_type
 from cupf.layout import Shape
-from cupf.ops.arguments import Array, float_dtype
-from cupf.ops.strides import blocks, in_elements, struct
+from cupf.ops.arguments import float_dtype
+from cupf.ops.strides import in_elements
 
 BLOCK = (128,)
 _WALKERS_A_BLOCK = 4  # a warp is a walker
@@ -38,16 +40,19 @@ def raise_for_voxel(fault: int, field: Array) -> None:
 
 
 def field_layout(field: Array) -> Any:
-    return struct(*field.shape, *in_elements(field.strides, field.dtype))
+    layout, strides = struct_type("ops/warp_draw.cuh", "FieldLayout"), in_elements(field.strides, field.dtype)
+    return by_value(
+        layout(extents=field.shape[:3], directions=field.shape[3], strides=strides[:3], direction_stride=strides[3])
+    )
 
 
 def grid(walkers: int) -> Shape:
-    return (max(blocks(walkers, _WALKERS_A_BLOCK), 1),)
+    return (max(ceil_div(walkers, _WALKERS_A_BLOCK), 1),)
 
 
 def batches(walkers: np.ndarray, directions: int) -> Iterator[np.ndarray]:
     """The walkers, a few at a time: nobody holds walkers x directions weights."""
-    size = blocks(_WEIGHTS_AT_ONCE, directions)
+    size = ceil_div(_WEIGHTS_AT_ONCE, directions)
     return (walkers[first : first + size] for first in range(0, len(walkers), size))
 
 

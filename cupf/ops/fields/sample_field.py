@@ -4,18 +4,10 @@ from types import ModuleType
 
 import numpy as np
 
-from cupf.device.cuda import array_module, to_host
-from cupf.device.sources import kernel
-from cupf.ops.arguments import (
-    Array,
-    as_dtype,
-    as_floats,
-    as_indices,
-    device_of,
-    on_one_device,
-    refuse_entries,
-    require_array,
-)
+from cupf.device.arrays import Array, array_module, device_of, to_host
+from cupf.device.launch import ceil_div
+from cupf.device.sources import kernel, template
+from cupf.ops.arguments import as_dtype, as_float_array, as_indices, on_one_device, refuse_entries, require_array
 from cupf.ops.faults import cleared_faults
 from cupf.ops.fields.draws import (
     BLOCK,
@@ -27,10 +19,9 @@ from cupf.ops.fields.draws import (
     not_finite,
     raise_for_voxel,
 )
-from cupf.ops.strides import blocks, in_elements, template
-from cupf.seeds import checked_seed, key
+from cupf.ops.strides import in_elements
+from cupf.seeds import DRAWING, checked_seed, key
 
-_PURPOSE = int.from_bytes(b"draw")
 _RUN = 4  # directions that a thread loads at once
 
 
@@ -53,16 +44,18 @@ def sample_field(
         field=field, voxels=voxels, condition=condition, previous=previous
     )
     _check_shapes(field, voxels, condition, previous)
-    stream = key(checked_seed(seed), _PURPOSE)
+    stream = key(checked_seed(seed), DRAWING)
     with device_of(field):
         voxels = as_indices(voxels, "voxels")
         if condition is not None:  # float32 holds booleans exactly, and spares a float32 field float64 sums
-            condition = as_floats(condition.astype(np.float32) if condition.dtype == bool else condition, "condition")
+            condition = as_float_array(
+                condition.astype(np.float32) if condition.dtype == bool else condition, "condition"
+            )
         if previous is not None:
             previous = as_indices(previous, "previous")
         if xp is np:
             return _on_cpu(field, voxels, condition, previous, stream)
-        return _on_gpu(xp, as_floats(field, "field"), voxels, condition, previous, stream)
+        return _on_gpu(xp, as_float_array(field, "field"), voxels, condition, previous, stream)
 
 
 def _check_shapes(field: Array, voxels: Array, condition: Array, previous: Array) -> None:
@@ -136,10 +129,10 @@ def _on_gpu(cupy: ModuleType, field: Array, voxels: Array, condition: Array, pre
 def _condition_rows(cupy: ModuleType, condition: Array, faults: int) -> Array:
     """The condition transposed, since a walker reads one column of it."""
     directions = len(condition)
-    rows = cupy.empty((directions, blocks(directions, _RUN) * _RUN), condition.dtype)
+    rows = cupy.empty((directions, ceil_div(directions, _RUN) * _RUN), condition.dtype)
     run = kernel("ops/sample_field.cu", template("condition_rows", condition.dtype), condition.data.device_id)
     strides = in_elements(condition.strides, condition.dtype)
-    run((blocks(rows.size, BLOCK[0]),), BLOCK, (condition, directions, *strides, rows, faults))
+    run((ceil_div(rows.size, BLOCK[0]),), BLOCK, (condition, directions, *strides, rows, faults))
     return rows
 
 

@@ -6,23 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-from cupf.ops.arguments import (
-    Array,
-    as_floats,
-    device_of,
-    float_dtype,
-    on_one_device,
-    real_number,
-    refuse_entries,
-    require_array,
-    whole_number,
-)
+from cupf.checks import integer, real_number
+from cupf.device.arrays import Array, device_of
+from cupf.ops.arguments import as_float_array, float_dtype, on_one_device, refuse_entries, require_array
 from cupf.ops.fields.draws import check_field
 from cupf.ops.fields.tracks import Tracks
 from cupf.ops.fields.walks import Walk, walk_on_cpu, walk_on_gpu
-from cupf.seeds import checked_seed, key
+from cupf.seeds import TRACKING, checked_seed, key
 
-_PURPOSE = int.from_bytes(b"walk")
 _COSINE_SLACK = 1e-6  # lets in a direction at exactly max_angle, however its cosine is rounded
 
 
@@ -62,9 +53,9 @@ def track(
             step_size=float(step_size),
             least_cosine=math.cos(math.radians(real_number(max_angle, "max_angle", 0, 180))) - _COSINE_SLACK,
             threshold=real_number(threshold, "threshold", 0, 1),
-            max_steps=whole_number(max_steps, "max_steps", 0),
+            max_steps=integer(max_steps, "max_steps", 0),
             trilinear=interpolation == "trilinear",
-            key=key(checked_seed(seed), _PURPOSE),
+            key=key(checked_seed(seed), TRACKING),
             field=field,
             directions=_unit_vectors(xp, directions, "directions"),
             starts=_checked_starts(xp, starts, field),
@@ -87,7 +78,7 @@ def _check_shapes(field: Array, directions: Array, starts: Array, headings: Arra
 
 
 def _unit_vectors(xp: ModuleType, vectors: Array, name: str) -> Array:
-    vectors = xp.ascontiguousarray(as_floats(vectors, name), np.float64)
+    vectors = xp.ascontiguousarray(as_float_array(vectors, name), np.float64)
     x, y, z = xp.abs(vectors).T
     largest = xp.maximum(xp.maximum(x, y), z)
     refuse_entries(~((largest > 0) & (largest < np.inf)), vectors, name, "A direction must be finite and not zero.")
@@ -96,7 +87,7 @@ def _unit_vectors(xp: ModuleType, vectors: Array, name: str) -> Array:
 
 
 def _checked_starts(xp: ModuleType, starts: Array, field: Array) -> Array:
-    starts = xp.ascontiguousarray(as_floats(starts, "starts"), np.float64)
+    starts = xp.ascontiguousarray(as_float_array(starts, "starts"), np.float64)
     nearest = xp.rint(starts)
     outside = ~((nearest >= 0) & (nearest < xp.asarray(field.shape[:3])))
     remedy = f"That is out of range for a field of {field.shape[:3]} voxels. Pass positions in voxels, not millimetres."

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cupf.device.cuda import to_host
-from cupf.ops.arguments import Array
+from cupf.device.arrays import Array, to_host
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,12 +6,13 @@ from types import ModuleType
 
 import numpy as np
 
-from cupf.device.sources import kernel
-from cupf.ops.arguments import Array, as_floats, float_dtype
+from cupf.device.arrays import Array
+from cupf.device.launch import by_value, set_fields, struct_type
+from cupf.device.sources import kernel, template
+from cupf.ops.arguments import as_float_array, float_dtype
 from cupf.ops.faults import cleared_faults
 from cupf.ops.fields.draws import BLOCK, batches, draw_rows, field_layout, grid, not_finite, raise_for_voxel
 from cupf.ops.fields.tracks import Tracks
-from cupf.ops.strides import struct, template
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,15 @@ class Walk:
 
 
 def walk_on_gpu(cupy: ModuleType, walk: Walk) -> Tracks:
-    field, walkers = as_floats(walk.field, "field"), len(walk.starts)
+    field, walkers = as_float_array(walk.field, "field"), len(walk.starts)
     run = kernel("ops/track.cu", template("track", field.dtype, 8 if walk.trilinear else 1), field.data.device_id)
     units = cupy.zeros((len(walk.directions), 4), np.float32)
     units[:, :3] = walk.directions
-    rules = struct(walk.step_size, walk.least_cosine, walk.threshold, walk.max_steps, dtype=np.float64)
+    rules = struct_type("ops/track.cu", "Rules")(step_size=walk.step_size, max_steps=walk.max_steps)
+    set_fields(rules, least_cosine=walk.least_cosine, threshold=walk.threshold)
     lengths, faults = cupy.empty(walkers, np.int64), cleared_faults()
     arrays = (walk.directions, units, walk.mask, walk.starts, cupy.ascontiguousarray(walk.headings))
-    given = (field, field_layout(field), *arrays, walkers, rules, np.uint64(walk.key), lengths)
+    given = (field, field_layout(field), *arrays, walkers, by_value(rules), np.uint64(walk.key), lengths)
 
     run(grid(walkers), BLOCK, (*given, None, None, None, faults.address))
     raise_for_voxel(faults.wait()[0], field)

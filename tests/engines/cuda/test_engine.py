@@ -5,14 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from scipy.special import logsumexp, softmax
+from support.device.lockstep import array_module_at
 from support.kalman import draw_observations, kalman_filter, random_system
-from support.lockstep import array_module_at
 from support.models import WALK_Y, BoxedWalk, Walk
 
 import cupf
-from cupf.device.cuda import card
-from cupf.engines.cuda import launch as gpu_launches
-from cupf.engines.cuda import overlap as gpu_pieces
+from cupf.device.cuda import device_info
+from cupf.engines.cuda import overlap
 
 SYSTEM = random_system(3, states=6)
 
@@ -77,7 +76,7 @@ def test_equal_weights_give_every_particle_one_child(cupy, n, dtype):
 
 @pytest.mark.parametrize("n", [257, 513, 2049, 9217, 40961])
 def test_systematic_ancestors_are_those_of_a_search(cupy, n, dtype):
-    """The last place of each of these sizes is a warp's first, which no neighbour's mark can fill."""
+    """The last slot of each of these sizes is a warp's first, which no neighbour's offspring can fill."""
     log_weights = rough_log_weights(np.random.default_rng(n), n).astype(dtype)
     log_weights[0, [0, -1]] = -np.inf
     slack = n * (2**-15 if dtype == "float32" else 2**-40)  # each warp may lose 2^-18 of the largest weight
@@ -163,8 +162,8 @@ def test_the_layout_of_a_large_y_changes_no_bit(cupy):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_batch_launched_in_pieces_gives_the_same_bits(cupy, monkeypatch):
-    batch, rng = 6 * card(0).multiprocessors + 1, np.random.default_rng(0)
+def test_a_batch_launched_as_sub_batches_gives_the_same_bits(cupy, monkeypatch):
+    batch, rng = 6 * device_info(0).multiprocessors + 1, np.random.default_rng(0)
     y = rng.uniform(-1, 1, (batch, 9))
     y[-2, 6] = 50
     options = {"batch": batch, "vary": {"spread": rng.uniform(0.5, 2, batch)}, "record": ("mean", "var", "history")}
@@ -177,19 +176,20 @@ def test_a_batch_launched_in_pieces_gives_the_same_bits(cupy, monkeypatch):
         return [*(getattr(last, name) for name in names), last.history.ancestors, pf.particles.get()]
 
     at_once, launched = results(), []
-    monkeypatch.setattr(gpu_pieces, "_PIECE_BYTES", 1)
-    monkeypatch.setattr(gpu_pieces, "_SPLIT_BYTES", 8 * batch)
+    monkeypatch.setattr(overlap, "_SUB_BATCH_BYTES", 1)
+    monkeypatch.setattr(overlap, "_SPLIT_BYTES", 8 * batch)
+    start = overlap.SubBatches.start
     monkeypatch.setattr(
-        gpu_launches, "launch_pieces", lambda *given: (launched.append(len(given[2])), gpu_pieces.launch_pieces(*given))
+        overlap.SubBatches, "start", lambda self, *given: (launched.append(len(self.streams)), start(self, *given))
     )
-    for whole, pieced in zip(at_once, results(), strict=True):
-        assert np.array_equal(whole, pieced, equal_nan=True)
+    for whole, cut in zip(at_once, results(), strict=True):
+        assert np.array_equal(whole, cut, equal_nan=True)
     assert launched == [3, 3]
     assert at_once[6][-2] == 6
 
 
 @pytest.mark.gpu
-def test_pieces_leave_the_users_stream_current():
+def test_sub_batches_leave_the_users_stream_current():
     cupy = pytest.importorskip("cupy")
     y, stream = cupf.PerFilter(np.random.default_rng(0).normal(size=(2000, 100))), cupy.cuda.Stream(non_blocking=True)
     pf = cupf.ParticleFilter(Walk(), 32, batch=2000, seed=1, device="cuda")
@@ -209,7 +209,7 @@ def test_an_infinite_value_in_a_large_y_is_refused_and_changes_nothing(
     cupy, monkeypatch, shorten_spans, where, batch, longest_span
 ):
     monkeypatch.setattr("cupf.data.observations._MANY", 4)
-    monkeypatch.setattr(gpu_pieces, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(overlap, "_SUB_BATCH_BYTES", 1)
     shorten_spans(longest_span)
     y = np.zeros((batch, 3))
     y[-1, 2] = np.inf

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from scipy import stats
-from support.compilers import ARCHITECTURES, nvrtc
-from support.elementwise import BUILDS, KERNEL, each_row
+from support.device.compilers import ARCHITECTURES, nvrtc
+from support.device.elementwise import BUILDS, KERNEL, each_row
 
 from cupf.device.sources import source
 
@@ -88,7 +88,10 @@ def test_filled_draws_are_independent_and_follow_their_distribution(build, dtype
     assert (calls == (2 if dtype == "float32" else 3)).all()
     assert stats.kstest(np.ravel(drawn), exact.cdf).pvalue > 1e-5
     centred = np.array(drawn) - exact.mean()
-    assert abs(np.mean(centred**2) - exact.var()) < 5 * np.std(centred**2) / np.sqrt(centred.size)
+    assert (
+        abs(np.mean(centred**2) - exact.var())
+        < 5 * np.sqrt((exact.stats(moments="k") + 2) / centred.size) * exact.var()
+    )
     assert np.abs(np.corrcoef([*centred, *centred**2]) - np.eye(10)).max() < 6 / np.sqrt(count)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from support.checks import assert_mean_is
 from support.data import NILE, nile
 from support.kalman import draw_observations, kalman_smoother, random_system
 from support.models import (
@@ -167,7 +168,7 @@ def test_dict_states_and_pandas(device):
     assert (smoothed.state_names, list(smoothed.index)) == (("level", "wind[0]", "wind[1]"), list("abcd"))
     exact = kalman_smoother(y["speed"], A=0.8, C=1, Q=0.09, R=0.49, m0=2, P0=0.16)
     errors = smoothed.mean["wind"][..., 0] - exact.mean[:, 0]
-    assert (np.abs(errors.mean(axis=0)) < 5 * errors.std(axis=0) / np.sqrt(24)).all()
+    assert_mean_is(errors, 0, within=0.05, errors=5)
     assert repr(smoothed) == f"Smoothed(400 paths of 4 steps, method='backward', device='{device}')"
 
 

@@ -12,7 +12,7 @@ from support.kalman import kalman_filter
 from support.models import WALK_Y, BoxedWalk, Fragile, Walk
 
 import cupf
-from cupf.inference import likelihood as shares
+from cupf.inference import likelihood
 from cupf.inference.pmmh.result import split_r_hat
 
 pytestmark = pytest.mark.filterwarnings("ignore:The chains disagree")
@@ -124,8 +124,8 @@ def test_the_default_number_of_runs(function, keyword, count):
 
 
 def test_it_traces_once_and_the_chains_do_not_depend_on_their_number(device, monkeypatch):
-    traced, trace = [], shares.trace_series
-    monkeypatch.setattr(shares, "trace_series", lambda *arguments: traced.append(1) or trace(*arguments))
+    traced, trace = [], likelihood.trace_series
+    monkeypatch.setattr(likelihood, "trace_series", lambda *arguments: traced.append(1) or trace(*arguments))
     many, few = (
         cupf.pmmh(Walk(), WALK_Y, PRIORS, 40, chains=n, draws=20, warmup=0, seed=6, device=device) for n in (7, 2)
     )
@@ -185,9 +185,9 @@ def test_it_measures_the_noise_and_says_how_many_particles_would_do(device):
     assert enough == pytest.approx(10 * (fit.noise / 1.2) ** 2, rel=0.06)
 
 
-def test_to_arviz(device):
+def test_to_arviz():
     arviz = pytest.importorskip("arviz")
-    fit = cupf.pmmh(Offsets(), [[0, 1, 2, 3]], {"centre": stats.norm()}, 1, draws=21, device=device, **SHORT)
+    fit = cupf.pmmh(Offsets(), [[0, 1, 2, 3]], {"centre": stats.norm()}, 1, draws=21, device="cpu", **SHORT)
     data = fit.to_arviz()
     np.testing.assert_array_equal(data.posterior["centre"].values, fit.draws["centre"])
     np.testing.assert_array_equal(data.sample_stats["accepted"].values, fit.accepted)

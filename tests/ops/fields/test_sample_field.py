@@ -6,7 +6,7 @@ import scipy.stats
 from support.views import need_gpu_memory, scrambled
 
 import cupf
-from cupf.device.cuda import to_host
+from cupf.device.arrays import to_host
 from cupf.device.sources import compile_kernel, source
 from cupf.ops.fields.draws import draw_rows
 

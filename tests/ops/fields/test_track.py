@@ -7,7 +7,7 @@ import scipy.stats
 from support.views import scrambled
 
 import cupf
-from cupf.device.cuda import to_host
+from cupf.device.arrays import to_host
 
 ODF = Path(__file__).parents[3] / "examples/data/odf.npz"
 

@@ -148,8 +148,6 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
 #define __ffs __builtin_ffs
 #define __ldcg(at) (*(at))
 #define __dadd_rn(a, b) ((a) + (b))
-#define __fdividef(a, b) ((a) / (b))
-#define __log2f log2f
 #define __double2uint_rz(value) ((unsigned)fmin(fmax(value, 0.0), 4294967295.0))
 #define __float2uint_rz(value) __double2uint_rz((double)(value))
 #define __double2ull_rz(value) ((value) >= 0x1p64 ? ~0ull : (unsigned long long)fmax(value, 0.0))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cupf.device.sources import compile_kernel
-from support.compilers import host_library
+from support.device.compilers import host_library
 
 BUILDS = ["g++", pytest.param("gpu", marks=pytest.mark.gpu)]
 

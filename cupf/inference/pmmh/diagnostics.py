@@ -11,27 +11,28 @@ from cupf.inference.problem import Problem
 
 _MOST_R_HAT = 1.1
 _MOST_NOISE, _GOOD_NOISE = 2.0, 1.2  # Doucet, Pitt, Deligiannidis and Kohn 2015
-_MOST_PATCHY, _MOST_INVALID, _LEAST_ACCEPTED = 0.01, 0.9, 0.03  # shares of the proposals
-_ENOUGH_PROPOSALS = 200  # to judge the share accepted
+_MOST_PARTLY_NAN, _MOST_INVALID, _LEAST_ACCEPTED = 0.01, 0.9, 0.03  # fractions of the proposals
+_ENOUGH_PROPOSALS = 200  # to judge the fraction accepted
 
 
-def concerns(problem: Problem, kept: Steps, noise: float, left: int | None) -> Iterator[str]:
+def diagnose(problem: Problem, kept: Steps, noise: float, left: int | None) -> Iterator[str]:
     """`left` is the number of iterations to go, if the fit was interrupted."""
     if left is not None:
         stage = f"with {kept.accepted.shape[1]:,} draws kept and {left:,} iterations to go"
         yield f"pmmh was interrupted {stage}. fit.resume(n) goes on from there, for n more draws."
     elif kept.accepted.size:
-        causes = [*_invalidity(kept), *_noisiness(noise, problem.settings.n_particles)]
+        causes = [*_invalidity(kept), *_noisiness(noise, problem.options.settings.n_particles)]
         yield from causes or _stickiness(kept.accepted)
-        yield from _disagreement(split_r_hat(kept.free), problem.space.labels)
+        yield from _disagreement(split_r_hat(kept.unconstrained), problem.parameters.labels)
 
 
 def _invalidity(kept: Steps) -> Iterator[str]:
     """A NaN in every particle marks values that the model rules out. One in only some is luck, and so a bias."""
-    if (patchy := kept.patchy.mean()) > _MOST_PATCHY:
+    if (partly_nan := kept.partly_nan.mean()) > _MOST_PARTLY_NAN:
         yield (
-            f"{patchy:.0%} of the proposals were rejected for a NaN in only some of their particles, which biases the "
-            "draws. Run a ParticleFilter to find the NaN, or pass on_nan='drop' to give those particles zero weight."
+            f"{partly_nan:.0%} of the proposals were rejected for a NaN in only some of their particles, which biases "
+            "the draws. Run a ParticleFilter to find the NaN, or pass on_nan='drop' to give those particles zero "
+            "weight."
         )
     elif (invalid := kept.invalid.mean()) > _MOST_INVALID:
         yield f"{invalid:.0%} of the proposals gave a NaN, so the chains hardly move. {NAN_CAUSES}"

@@ -1,10 +1,10 @@
-// float64 functions on narrow domains, each within 4 ulps. The library's own branch on special cases, which keeps the
-// compiler from interleaving a thread's particles. Polynomials are Chebyshev fits. Plain C++.
+// Quick functions on limited domains, for weights and normal draws. A model's own arithmetic never uses them.
+// The float64 ones are within 4 ulps. The library's own branch on special cases, which keeps the compiler from
+// interleaving a thread's particles. The polynomials are Chebyshev fits. Plain C++.
 #pragma once
+#include "math/types.cuh"
 
-typedef unsigned int u32;
-typedef unsigned long long u64;
-typedef long long i64;
+constexpr double LN_2 = 0.6931471805599453, LOG2_E = 1.4426950408889634;
 
 template <class... Rest>
 __device__ __forceinline__ double horner(double x, double highest, Rest... rest) {
@@ -50,16 +50,17 @@ __device__ __forceinline__ double plain_log(double x) {
   const double s = plain_quotient(factor - 1, factor + 1), z = s * s;  // log(factor) = 2 atanh(s)
   const double tail = horner(z, 0.07308903576708663, 0.07665805861027504, 0.09091446216268435, 0.11111105544689748,
                              0.14285714313126918, 0.19999999999949444, 0.3333333333333335);
-  return fma((double)exponent, 0.6931471805599453, 2 * fma(s * z, tail, s));
+  return fma((double)exponent, LN_2, 2 * fma(s * z, tail, s));
 }
 
 // For x at most 0, or minus infinity. Below -1000 it stays at 2^-1000.
 __device__ __forceinline__ double plain_exp2(double x) {
   x = x < -1000.0 ? -1000.0 : x;
   const double rounded = x + 0x1.8p52, rest = x - (rounded - 0x1.8p52);  // the low bits of `rounded` are rint(x)
-  const double power = horner(rest, 4.4549605981865186e-10, 7.072585949269223e-09, 1.0178062445845774e-07,
-                              1.321544258792169e-06, 1.525273382983612e-05, 0.0001540353044173605, 0.0013333558146416936,
-                              0.009618129107606888, 0.0555041086648216, 0.24022650695910097, 0.6931471805599453, 1.0);
+  const double power =
+      horner(rest, 4.4549605981865186e-10, 7.072585949269223e-09, 1.0178062445845774e-07, 1.321544258792169e-06,
+             1.525273382983612e-05, 0.0001540353044173605, 0.0013333558146416936, 0.009618129107606888,
+             0.0555041086648216, 0.24022650695910097, 0.6931471805599453, 1.0);
   return __longlong_as_double(__double_as_longlong(power) + ((u64)__double_as_longlong(rounded) << 52));
 }
 
@@ -71,3 +72,17 @@ __device__ __forceinline__ void plain_sincos(double x, double& sine, double& cos
   cosine = horner(z, -6.321256869628588e-09, 4.710609726757823e-07, -2.520203677046026e-05, 0.0009192602741831558,
                   -0.02086348076331121, 0.2536695079010467, -1.2337005501361697, 1.0);
 }
+
+// What weights go through, in either dtype. The float versions are the hardware's: 2^x and a quotient are within
+// 2 ulps, and log2 is within 2 ulps plus 2^-22.
+#ifdef __CUDA_ARCH__
+__device__ __forceinline__ float log_two(float x) { return __log2f(x); }
+__device__ __forceinline__ float quotient(float a, float b) { return __fdividef(a, b); }
+#else
+inline float log_two(float x) { return log2f(x); }
+inline float quotient(float a, float b) { return a / b; }
+#endif
+__device__ __forceinline__ float weight_of(float log_weight) { return exp2f(log_weight); }
+__device__ __forceinline__ double log_two(double x) { return plain_log(x) * LOG2_E; }
+__device__ __forceinline__ double quotient(double a, double b) { return plain_quotient(a, b); }
+__device__ __forceinline__ double weight_of(double log_weight) { return plain_exp2(log_weight); }

@@ -16,8 +16,8 @@ import pytest
 
 from cupf.device import cuda as device
 from cupf.device import sources
-from cupf.engines.cuda import overlap as gpu_pieces
-from support.compilers import host_library
+from cupf.engines.cuda import overlap
+from support.device.compilers import host_library
 
 PLACES = ["numpy", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)]
 _SHARED_BYTES = 1 << 17
@@ -85,7 +85,6 @@ class _CuPy:
     cuda = SimpleNamespace(
         Device=_Device,
         function=None,
-        alloc=lambda size: _Array(size, np.uint8).data,
         alloc_pinned_memory=bytearray,
         Stream=lambda **_: _Stream(),
         get_current_stream=_Stream,
@@ -123,7 +122,7 @@ class _CuPy:
 
 
 def _forget_devices():
-    for cached in (device.missing, device.card, sources.compile_kernel, sources.kernel, gpu_pieces._streams):
+    for cached in (device.missing, device.device_info, sources.compile_kernel, sources.kernel, overlap._streams):
         cached.cache_clear()
 
 

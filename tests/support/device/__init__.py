@@ -1,0 +1,1 @@
+"""Builds and runs device code with no GPU."""
