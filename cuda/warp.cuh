@@ -24,7 +24,7 @@ __device__ __forceinline__ T warp_sum(T value) {
 template <int WIDTH = 32, class T>
 __device__ __forceinline__ T warp_max(T value) {
 #if __CUDA_ARCH__ >= 800
-  if (sizeof(T) == 4) {
+  if constexpr (sizeof(T) == 4) {
     // Flipping a negative float's lower bits makes the order of the integers that of the floats.
     const auto flip = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
     return __int_as_float(flip(__reduce_max_sync(ALL_LANES, flip(__float_as_int(value)))));

@@ -55,9 +55,7 @@ __device__ __forceinline__ float fused(float a, float b, float sum) {
 
 // Whether a > b, or either is NaN.
 template <class T>
-__device__ __forceinline__ bool not_at_most(T a, T b) {
-  return !(a <= b);
-}
+__device__ __forceinline__ bool not_at_most(T a, T b) { return !(a <= b); }
 
 __device__ __forceinline__ bool not_at_most(float a, float b) {
   int result;

@@ -14,9 +14,7 @@ struct Half {
 };
 
 template <class T>
-__device__ __forceinline__ T number(T value) {
-  return value;
-}
+__device__ __forceinline__ T number(T value) { return value; }
 
 __device__ __forceinline__ float number(Half half) {
   float value;
@@ -26,7 +24,7 @@ __device__ __forceinline__ float number(Half half) {
 
 template <class T>
 __device__ __forceinline__ T lowest() {
-  if (number(T(0.5f)) != 0) return T(-__int_as_float(0x7f800000));
+  if (number(T(0.5f)) != 0) return T(-infinity());
   return number(T(-1)) > 0 ? T(0) : T(~0ull << (8 * sizeof(T) - 1));
 }
 

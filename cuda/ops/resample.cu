@@ -59,10 +59,7 @@ extern "C" __global__ void find_largest(Weights weights) {
     const u64 bits = weight >= 0 ? (u64)__double_as_longlong(fabs(weight)) : 0x7ff8000000000000ull;
     largest = bits > largest ? bits : largest;
   }
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const u64 other = __shfl_up_sync(0xffffffffu, largest, distance);
-    largest = other > largest ? other : largest;
-  }
+  largest = warp_max(largest);
   if (segment.lane == 31) atomicMax(weights.largest + segment.row, largest);
 }
 

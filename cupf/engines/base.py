@@ -117,9 +117,9 @@ class Engine(Protocol):
         """
 
     def advance(self, given: Given, span: Span, constants: np.ndarray, key: int) -> tuple[Any, Any]:
-        """One step, then resampling: new particles and log-weights. It never waits for a GPU.
+        """One step, then resampling: new particles and log-weights. The settings must record nothing.
 
-        A filter that fails or meets a NaN gets NaN log-weights, and its moved particles unresampled.
+        It never waits for a GPU. A filter that fails or meets a NaN gets NaN log-weights, and is not resampled.
         """
 
 

@@ -16,7 +16,7 @@ from cupf.device.cuda import CPU, Device
 from cupf.engines.base import Given, Span
 from cupf.filtering.compiled import CompiledFilter
 from cupf.filtering.matching import trace_series
-from cupf.filtering.options import Options, read_settings, varied_of
+from cupf.filtering.options import Options, read_options, varied_of
 from cupf.seeds import ADVANCING
 
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
@@ -35,7 +35,7 @@ class Advancer:
         if gpu is None:
             particles = np.ascontiguousarray(as_floats(particles, "particles"))
         elif particles.dtype not in _FLOATS or not particles.flags.c_contiguous:
-            particles = _converted(particles, "particles", particles, particles.dtype)
+            particles = _converted(particles, "particles", particles)
         log_weights, y = _like(log_weights, "log_weights", particles, gpu), _like(y, "y", particles, gpu)
         rows, shapes = {}, (gpu, particles.dtype, particles.shape, log_weights.shape, y.shape)
         if inputs is not None:
@@ -62,7 +62,7 @@ class _Stepper:
 
     def __init__(self, options: Options, particles: Any, log_weights: Any, y: Any, rows: dict, gpu: int | None) -> None:
         self.shape = _checked_shape(options, particles, log_weights, y)
-        sizes = read_settings(*self.shape[:2], dtype=particles.dtype)
+        sizes = read_options(options.model, self.shape[1], batch=self.shape[0], dtype=particles.dtype).settings
         self.settings = replace(sizes, resampling=options.settings.resampling, drop_nan=options.settings.drop_nan)
         # A blank y takes the model's own layout, so that named channels lie flat in the order of its keys.
         blank = Observations([np.empty((1, 1, 0))], (unnamed(y.shape[1:]),), blank=True)
@@ -139,11 +139,11 @@ def _like(array: Any, name: str, particles: Any, gpu: int | None) -> Any:
     alike = type(array) is type(particles) and array.dtype == particles.dtype and array.flags.c_contiguous
     if alike and (gpu is None or array.data.device_id == gpu):
         return array
-    return _converted(array, name, particles, particles.dtype)
+    return _converted(array, name, particles)
 
 
-def _converted(array: Any, name: str, particles: Any, dtype: np.dtype) -> Any:
-    xp = array_module(particles)
+def _converted(array: Any, name: str, particles: Any) -> Any:
+    xp, dtype = array_module(particles), particles.dtype
     if not (on_gpu(array) and on_gpu(particles) and array.dtype.kind in "biuf"):
         array = as_floats(array, name)
     with device_of(particles):

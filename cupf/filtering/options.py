@@ -70,29 +70,6 @@ def varied_of(values: dict[str, np.ndarray]) -> tuple[Varied, ...]:
     return tuple(Varied(name, each.shape[1:]) for name, each in values.items())
 
 
-def read_settings(
-    n_filters: Any,
-    n_particles: Any,
-    *,
-    resampling: Any = "systematic",
-    ess_threshold: Any = 0.5,
-    dtype: Any = "float64",
-    on_nan: Any = "raise",
-) -> Settings:
-    """Settings that record nothing but the likelihood."""
-    threshold = finite_number(ess_threshold, "ess_threshold")
-    if not 0 <= threshold <= 1:
-        raise ValueError(f"ess_threshold is {threshold}. Pass a share of the particles, from 0 (never) to 1 (always).")
-    return Settings(
-        n_filters=whole_number(n_filters, "batch", 1, MAX_FILTERS),
-        n_particles=whole_number(n_particles, "n_particles", 1, MAX_PARTICLES),
-        dtype=_read_dtype(dtype),
-        resampling=one_of(resampling, "resampling", SCHEMES),
-        ess_threshold=threshold,
-        drop_nan=one_of(on_nan, "on_nan", ("raise", "drop")) == "drop",
-    )
-
-
 def read_options(
     model: Any,
     n_particles: Any,
@@ -101,32 +78,33 @@ def read_options(
     vary: Any = None,
     t0: Any = None,
     seed: Any = None,
+    resampling: Any = "systematic",
+    ess_threshold: Any = 0.5,
     record: Any = (),
     quantiles: Any = None,
-    **keywords: Any,
+    dtype: Any = "float64",
+    on_nan: Any = "raise",
 ) -> Options:
-    """`keywords` are those of `read_settings`."""
-    settings = read_settings(1 if batch is None else batch, n_particles, **keywords)
+    threshold = finite_number(ess_threshold, "ess_threshold")
+    if not 0 <= threshold <= 1:
+        raise ValueError(f"ess_threshold is {threshold}. Pass a share of the particles, from 0 (never) to 1 (always).")
     varied = read_varied(model, vary)
     sizes = {f"vary[{name!r}]": len(values) for name, values in varied.items()}
-    if batch is not None:
-        sizes["batch"] = settings.n_filters
-    batch = agreed_count(sizes, "filters")
-    record, levels = _read_record(record), _read_quantiles(quantiles)
-    # An angle's quantiles are taken about its mean.
-    means = "mean" in record or levels is not None
-    moments = COVARIANCE if "cov" in record else VARIANCE if "var" in record else MEAN if means else NO_MOMENTS
-    history = "history" in record or levels is not None
-    return Options(
-        model,
-        replace(settings, n_filters=batch or 1, moments=moments, history=history),
-        batch,
-        varied,
-        None if t0 is None else finite_number(t0, "t0"),
-        None if seed is None else checked_seed(seed),
-        record,
-        levels,
+    sizes |= {} if batch is None else {"batch": whole_number(batch, "batch", 1, MAX_FILTERS)}
+    batch, record, levels = agreed_count(sizes, "filters"), _read_record(record), _read_quantiles(quantiles)
+    means = "mean" in record or levels is not None  # an angle's quantiles are taken about its mean
+    settings = Settings(
+        n_filters=batch or 1,
+        n_particles=whole_number(n_particles, "n_particles", 1, MAX_PARTICLES),
+        dtype=_read_dtype(dtype),
+        resampling=one_of(resampling, "resampling", SCHEMES),
+        ess_threshold=threshold,
+        moments=COVARIANCE if "cov" in record else VARIANCE if "var" in record else MEAN if means else NO_MOMENTS,
+        history="history" in record or levels is not None,
+        drop_nan=one_of(on_nan, "on_nan", ("raise", "drop")) == "drop",
     )
+    t0, seed = None if t0 is None else finite_number(t0, "t0"), None if seed is None else checked_seed(seed)
+    return Options(model, settings, batch, varied, t0, seed, record, levels)
 
 
 def read_varied(model: Any, vary: Any, keyword: str = "vary") -> dict[str, np.ndarray]:

@@ -1,10 +1,14 @@
-"""Runs a fit's iterations in rounds, so that Ctrl-C loses only the round under way."""
+"""Runs a fit's iterations in rounds, so that Ctrl-C loses only the round under way and the fit can be resumed."""
 
 import time
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, TypeVar
+
+import numpy as np
 
 from cupf.progress import progress_bar
+from cupf.results.tables import Summary
 
 MAX_ITERATIONS = 10**9
 _ROUND_SECONDS, _SHARED_ROUND_SECONDS = 0.2, 3.0  # a worker traces the model anew in each round
@@ -39,3 +43,25 @@ def run_rounds(
             raise
         return state, True
     return state, False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """What the result of every method has."""
+
+    interrupted: bool
+    times: np.ndarray
+    index: Any  # the pandas index of y, if it had one
+    seed: int
+    device: str
+    _resume: Callable[..., Any]
+
+    def resume(self, n: int, *, executor: Any = None, progress: bool | None = None) -> Self:
+        """A fit with `n` more draws or iterations, after any warm-up: the same as if it had never stopped."""
+        return self._resume(n, executor, progress)
+
+    def summary(self) -> Summary:
+        raise NotImplementedError
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_(repr(self))

@@ -87,7 +87,7 @@ def as_dtype(array: Array, dtype: np.dtype) -> Array:
     return array if array.dtype == dtype else array.astype(dtype)
 
 
-def as_float_array(array: Array, name: str) -> Array:
+def as_float(array: Array, name: str) -> Array:
     return as_dtype(array, float_dtype(array.dtype, name))
 
 

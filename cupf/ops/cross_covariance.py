@@ -14,15 +14,7 @@ from cupf.device.cuda import device_info
 from cupf.device.launch import by_value, ceil_div, struct_type
 from cupf.device.sources import kernel, template
 from cupf.layout import Shape
-from cupf.ops.arguments import (
-    as_dtype,
-    as_float_array,
-    as_indices,
-    float_dtype,
-    on_one_device,
-    refuse_entries,
-    require_array,
-)
+from cupf.ops.arguments import as_dtype, as_float, as_indices, float_dtype, on_one_device, refuse_entries, require_array
 from cupf.ops.faults import Faults, cleared_faults
 from cupf.ops.launches import Launches, launch_kind
 from cupf.ops.strides import in_elements
@@ -125,7 +117,7 @@ def _checked(source: Array, target: Array, partners: Array, distances: Array) ->
         if array is not None and array.shape != source.shape[:1]:
             raise ValueError(f"{name} has shape {array.shape}. Pass one for each point of source: {source.shape[:1]}.")
     dtype = np.result_type(float_dtype(source.dtype, "source"), float_dtype(target.dtype, "target"))
-    distances = None if distances is None else as_float_array(distances, "distances")
+    distances = None if distances is None else as_float(distances, "distances")
     return as_dtype(source, dtype), as_dtype(target, dtype), as_indices(partners, "correspondences"), distances
 
 

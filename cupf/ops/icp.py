@@ -9,7 +9,7 @@ import numpy as np
 
 from cupf.checks import integer, real_number
 from cupf.device.arrays import Array, device_of, to_host
-from cupf.ops.arguments import as_float_array, on_one_device, refuse_entries, require_array
+from cupf.ops.arguments import as_float, on_one_device, refuse_entries, require_array
 from cupf.ops.cross_covariance import PairMoments, check_clouds, pair_moments
 
 _LARGEST = 1e100  # of a coordinate, so that sums of squares stay finite
@@ -62,7 +62,7 @@ def icp(
 def _checked_cloud(xp: ModuleType, cloud: Array, name: str) -> Array:
     if len(cloud) == 0:
         raise ValueError(f"{name} is empty. Pass a cloud of at least one point.")
-    cloud = xp.ascontiguousarray(as_float_array(cloud, name), np.float64)
+    cloud = xp.ascontiguousarray(as_float(cloud, name), np.float64)
     remedy = f"Drop the points that are not finite, or far too large: {name}[(abs({name}) < {_LARGEST}).all(axis=1)]."
     refuse_entries(~(xp.abs(cloud) < _LARGEST).all(axis=1), cloud, name, remedy)
     return cloud
@@ -73,7 +73,7 @@ def _checked_init(init: Array | None, dimensions: int) -> np.ndarray:
     if init is None:
         return identity
     _, (init,) = on_one_device(init=to_host(init))
-    transform = as_float_array(init, "init").astype(np.float64)
+    transform = as_float(init, "init").astype(np.float64)
     if transform.shape != identity.shape:
         raise ValueError(f"init has shape {transform.shape}. Pass a homogeneous transform of shape {identity.shape}.")
     refuse_entries(~np.isfinite(transform), transform, "init", "A transform must be finite.")

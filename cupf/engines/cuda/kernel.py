@@ -6,10 +6,10 @@ from typing import Any
 from cupf.device.cuda import device_info
 from cupf.device.launch import ceil_div, set_fields
 from cupf.device.sources import compile_kernel
-from cupf.engines.base import NO_MOMENTS, Settings
+from cupf.engines.base import Settings
 from cupf.engines.codegen import model_source
 from cupf.engines.cuda.arguments import Arguments
-from cupf.engines.cuda.tuning import KernelOptions, choose_config, choose_teams, filter_source
+from cupf.engines.cuda.tuning import choose_config, choose_teams, filter_source
 from cupf.ir.program import Program
 
 _STEP_BYTES = 16  # of a `Step` in step_values.cuh
@@ -17,17 +17,16 @@ _COUNTER_BYTES = 128  # of a team's counter in tiled/team.cuh
 
 
 class FilterKernel:
-    """Made and launched with its GPU current. With `advance`, it runs that and records nothing."""
+    """Made and launched with its GPU current. `advance` makes the kernel of that method."""
 
     def __init__(self, program: Program, settings: Settings, device: int, advance: bool = False) -> None:
         import cupy
 
         self.program, self.settings, self.device, self._cuda = program, settings, device, cupy.cuda
-        recorded = (NO_MOMENTS, False) if advance else (settings.moments, settings.history)
-        options = KernelOptions(settings.dtype, settings.resampling, *recorded, settings.drop_nan, advance)
         info = device_info(device)
-        self.config = config = choose_config(program, options, settings.n_particles, info.shared_bytes)
-        self._function = compile_kernel(filter_source(program, options, config), "filter", device, not config.resident)
+        self.config = config = choose_config(program, settings, info.shared_bytes)
+        code = filter_source(program, settings, config, advance)
+        self._function = compile_kernel(code, "filter", device, not config.resident)
         self._function.max_dynamic_shared_size_bytes = config.shared_bytes
         self._tables = cupy.asarray(program.tables)
         cupy.cuda.get_current_stream().synchronize()  # launches may come on other streams

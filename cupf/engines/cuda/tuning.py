@@ -1,30 +1,18 @@
 """Picks the filter's kernel and its shape. Only the size of a team may depend on the batch: the bits do not."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from cupf.device.launch import ceil_div, power_of_two
 from cupf.device.sources import source
+from cupf.engines.base import Settings
 from cupf.engines.codegen import model_source
 from cupf.ir.program import Program
 
 _MOST_PARTS = 1024  # segments in a filter, and tiles in a segment: what a warp searches in two rounds
 _MOST_STAGED = 100_000  # bytes of shared memory, past which fewer blocks would fit a multiprocessor
 _REGISTERS = 1 << 16  # of a multiprocessor
-
-
-@dataclass(frozen=True)
-class KernelOptions:
-    """What is compiled into the kernel, besides the model and the shape."""
-
-    dtype: np.dtype
-    resampling: str
-    moments: int
-    history: bool
-    drop_nan: bool
-    advance: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,23 +35,18 @@ class LaunchConfig:
         return ceil_div(self.tiles, self.segment_tiles)
 
 
-class _Block(NamedTuple):
-    threads: int
-    items: int
-    registers: int
-
-
-def choose_config(program: Program, options: KernelOptions, n_particles: int, shared_limit: int) -> LaunchConfig:
-    features = program.n_features
-    n_moments = (0, features, 2 * features, features + features * (features + 1) // 2)[options.moments]
-    threads, items, registers = _resident_block(program, options.dtype, n_particles)
+def choose_config(program: Program, settings: Settings, shared_limit: int) -> LaunchConfig:
+    features, n_particles = program.n_features, settings.n_particles
+    n_moments = (0, features, 2 * features, features + features * (features + 1) // 2)[settings.moments]
+    threads, items, registers = _resident_block(program, settings.dtype, n_particles)
     most_threads = power_of_two(threads)
-    shared = _shared_bytes(program, options, True, most_threads, items, n_moments)
+    shared = _shared_bytes(program, settings, True, most_threads, items, n_moments)
     if most_threads * registers <= _REGISTERS and shared <= shared_limit:
         return LaunchConfig(True, most_threads, threads, items, registers, shared, n_moments, 1, 1)
 
-    threads, items, registers = _tiled_block(program, options.dtype, n_particles)
-    shared = _shared_bytes(program, options, False, threads, items, n_moments)
+    items, registers = _thread_load(program, settings.dtype)
+    threads = 128 if n_particles <= 512 * 128 * min(items, 4) else 256  # small tiles use more multiprocessors
+    shared = _shared_bytes(program, settings, False, threads, items, n_moments)
     if shared > shared_limit:
         raise ValueError(
             f"This model's {program.lowered.n_real_constants:,} constants and {n_moments:,} moments need {shared:,} "
@@ -76,7 +59,7 @@ def choose_config(program: Program, options: KernelOptions, n_particles: int, sh
             "and a batch of such filters."
         )
     tiles = ceil_div(n_particles, threads * items)
-    state_bytes = program.n_states * options.dtype.itemsize
+    state_bytes = program.n_states * settings.dtype.itemsize
     staging = threads * (state_bytes + 16)
     staged = state_bytes not in (4, 8, 16) and shared + staging <= min(shared_limit, _MOST_STAGED)
     shared += staging * staged
@@ -85,7 +68,8 @@ def choose_config(program: Program, options: KernelOptions, n_particles: int, sh
     )
 
 
-def _resident_block(program: Program, dtype: np.dtype, n_particles: int) -> _Block:
+def _resident_block(program: Program, dtype: np.dtype, n_particles: int) -> tuple[int, int, int]:
+    """Its threads, and the items and registers of each."""
     items, registers = _thread_load(program, dtype)
     # A small filter is quicker with more threads, and has too few warps to fill a multiprocessor otherwise.
     if items == 8 and n_particles <= (128 if program.n_states <= 2 else 512):
@@ -94,13 +78,7 @@ def _resident_block(program: Program, dtype: np.dtype, n_particles: int) -> _Blo
     roomy = program.n_states * dtype.itemsize <= 128 and _operations(program) <= 500 and not program.has_samplers
     if items == 1 and roomy and n_particles * registers > _REGISTERS:
         items = 2
-    return _Block(ceil_div(n_particles, 32 * items) * 32, items, registers)
-
-
-def _tiled_block(program: Program, dtype: np.dtype, n_particles: int) -> _Block:
-    items, registers = _thread_load(program, dtype)
-    # Small tiles spread one filter over more multiprocessors.
-    return _Block(128 if n_particles <= 512 * 128 * min(items, 4) else 256, items, registers)
+    return ceil_div(n_particles, 32 * items) * 32, items, registers
 
 
 def _thread_load(program: Program, dtype: np.dtype) -> tuple[int, int]:
@@ -120,39 +98,36 @@ def _operations(program: Program) -> int:
 
 
 def _shared_bytes(
-    program: Program, options: KernelOptions, resident: bool, threads: int, items: int, n_moments: int
+    program: Program, settings: Settings, resident: bool, threads: int, items: int, n_moments: int
 ) -> int:
     """Room for the kernel's `Shared`; the compiler checks that it is enough."""
-    tile, warps, cdfs = threads * items, threads // 32, 2 if options.resampling == "residual" else 1
-    scatter_words = {"systematic": 1, "stratified": 2}.get(options.resampling, 0)  # for each particle
+    tile, warps, cdfs = threads * items, threads // 32, 2 if settings.resampling == "residual" else 1
+    scatter_words = {"systematic": 1, "stratified": 2}.get(settings.resampling, 0)  # for each particle
     values = tile + program.lowered.n_real_constants + warps * (n_moments + 1)
     if resident:
         values += tile * (program.n_states + (0 if scatter_words else cdfs))
     else:
-        values += cdfs * _MOST_PARTS * 8 // options.dtype.itemsize
-    return values * options.dtype.itemsize + 4 * tile * scatter_words + 64 * warps + 320
+        values += cdfs * _MOST_PARTS * 8 // settings.dtype.itemsize
+    return values * settings.dtype.itemsize + 4 * tile * scatter_words + 64 * warps + 320
 
 
-def filter_source(program: Program, options: KernelOptions, config: LaunchConfig) -> str:
-    numbers = {
-        "THREADS": config.most_threads,
-        "ITEMS": config.items,
-        "BLOCKS": min(_REGISTERS // (config.most_threads * config.registers), 16),  # sm_75 holds no more than 16
-        "SHARED_BYTES": config.shared_bytes,
-        "MOMENTS": options.moments,
-        "PARTS_EACH": power_of_two(ceil_div(max(config.segments, config.segment_tiles), config.most_threads)),
+def filter_source(program: Program, settings: Settings, config: LaunchConfig, advance: bool = False) -> str:
+    options = {  # cuda/filter/tile.cuh explains them
+        "int THREADS": config.most_threads,
+        "int ITEMS": config.items,
+        "int BLOCKS": min(_REGISTERS // (config.most_threads * config.registers), 16),  # sm_75 holds no more than 16
+        "int SHARED_BYTES": config.shared_bytes,
+        "int MOMENTS": settings.moments,
+        "int PARTS_EACH": power_of_two(ceil_div(max(config.segments, config.segment_tiles), config.most_threads)),
+        "bool HISTORY": settings.history,
+        "bool DROP_NAN": settings.drop_nan,
+        "bool ADVANCE": advance,
+        "bool NESTED": config.segment_tiles > 1,
+        "bool STAGED": config.staged,
     }
-    switches = {
-        "HISTORY": options.history,
-        "DROP_NAN": options.drop_nan,
-        "ADVANCE": options.advance,
-        "NESTED": config.segment_tiles > 1,
-        "STAGED": config.staged,
-    }
-    lines = [f"constexpr int {name} = {value};" for name, value in numbers.items()]
-    lines += [f"constexpr bool {name} = {int(value)};" for name, value in switches.items()]
-    lines.append(f"constexpr Scheme SCHEME = Scheme::{options.resampling.upper()};")
-    generated = {"model.cuh": model_source(program, options.dtype).code, "options.cuh": "\n".join(lines)}
+    lines = [f"constexpr {name} = {int(value)};" for name, value in options.items()]
+    lines.append(f"constexpr Scheme SCHEME = Scheme::{settings.resampling.upper()};")
+    generated = {"model.cuh": model_source(program, settings.dtype).code, "options.cuh": "\n".join(lines)}
     return source("filter/resident.cu" if config.resident else "filter/tiled/tiled.cu", generated)
 
 

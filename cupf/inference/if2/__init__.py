@@ -161,10 +161,11 @@ def _run(task: _Task, state: _State, total: int, executor: Any, progress: bool |
         warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
     fitted = {name: each[best].copy() if each.ndim > 1 else float(each[best]) for name, each in estimates.items()}
     return Maximum(
+        interrupted, problem.series.times.copy(), problem.series.index, problem.seed, device,
+        functools.partial(_resume, task, state._replace(blocks=(trace,))),
         with_values(problem.options.model, fitted), float(log_likelihoods[best]), float(errors[best]), best,
-        estimates, log_likelihoods, errors, parameters.values(trace.centre), trace.log_likelihood.copy(),
-        trace.invalid.sum(axis=1), interrupted, problem.series.times.copy(), problem.series.index, problem.seed,
-        device, functools.partial(_resume, task, state._replace(blocks=(trace,))),
+        estimates, log_likelihoods, errors,
+        parameters.values(trace.centre), trace.log_likelihood.copy(), trace.invalid.sum(axis=1),
     )  # fmt: skip
 
 

@@ -1,11 +1,11 @@
 """What `if2` returns."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from cupf.inference.loop import Fit
 from cupf.results.fit_plots import plot_climb
 from cupf.results.frames import frame
 from cupf.results.labels import Labelled, labelled
@@ -13,7 +13,7 @@ from cupf.results.tables import Summary
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Maximum:
+class Maximum(Fit):
     """The best of S starts after n iterations, and what each of them found, as NumPy arrays."""
 
     model: Any  # a copy with the best start's values
@@ -26,16 +26,6 @@ class Maximum:
     traces: dict[str, np.ndarray]  # (S, n, ...) for each attribute in `bounds`: its estimate after each iteration
     log_likelihood_trace: np.ndarray  # (S, n) of each iteration's filter, whose values were moving
     invalid: np.ndarray  # (S,) particles given zero weight for a NaN
-    interrupted: bool
-    times: np.ndarray
-    index: Any  # the pandas index of y, if it had one
-    seed: int
-    device: str
-    _resume: Callable[..., "Maximum"] = field(repr=False)
-
-    def resume(self, n: int, *, executor: Any = None, progress: bool | None = None) -> "Maximum":
-        """A fit with `n` more iterations: the same as if it had never stopped."""
-        return self._resume(n, executor, progress)
 
     def summary(self) -> Summary:
         """A row for each start, the best first."""
@@ -53,9 +43,6 @@ class Maximum:
     def _columns(self) -> Labelled:
         judged = [("log_likelihood", self.log_likelihoods), ("standard_error", self.standard_errors)]
         return judged + labelled(self.estimates, 1)
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_(repr(self))
 
     def __repr__(self) -> str:
         starts, iterations = self.log_likelihood_trace.shape

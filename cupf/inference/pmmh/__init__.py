@@ -137,10 +137,11 @@ class _Sampler:
         for message in diagnose(problem, kept, noise, total - state.done if interrupted else None):
             warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
         return Posterior(
-            self.priors.parameters.values(kept.unconstrained), kept.log_likelihood.copy(), kept.accepted.copy(),
+            interrupted, problem.series.times.copy(), problem.series.index, problem.seed, self.device,
+            functools.partial(_resume, problem, self.priors, self.warmup, state),
+            problem.parameters.values(kept.unconstrained), kept.log_likelihood.copy(), kept.accepted.copy(),
             kept.accepted.sum(axis=1) / (n_draws or math.nan), steps.invalid.sum(axis=1), state.relocated, noise,
-            interrupted, problem.parameters.labels, problem.series.times.copy(), problem.series.index, problem.seed,
-            self.device, functools.partial(_resume, problem, self.priors, self.warmup, state),
+            problem.parameters.labels,
         )  # fmt: skip
 
     def _advance(self, state: _State, stop: int) -> _State:

@@ -1,13 +1,13 @@
 """What `pmmh` returns."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from cupf.checks import import_extra
+from cupf.inference.loop import Fit
 from cupf.results.fit_plots import plot_chains
 from cupf.results.frames import frame
 from cupf.results.labels import labelled
@@ -17,7 +17,7 @@ QUANTILES = (0.05, 0.5, 0.95)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Posterior:
+class Posterior(Fit):
     """The draws after the warm-up, as NumPy arrays."""
 
     draws: dict[str, np.ndarray]  # (chain, draw, ...) for each attribute
@@ -27,17 +27,7 @@ class Posterior:
     invalid: np.ndarray  # (chain,) proposals rejected for a NaN, the warm-up's too
     relocated: int  # times that the warm-up moved a chain, left far behind, to where another was
     noise: float  # the sd of the log-likelihood's estimate at the last draws; NaN if interrupted
-    interrupted: bool
     labels: tuple[str, ...]  # one for each fitted value: "rho", "beta[0]"
-    times: np.ndarray
-    index: Any  # the pandas index of y, if it had one
-    seed: int
-    device: str
-    _resume: Callable[..., "Posterior"] = field(repr=False)
-
-    def resume(self, n: int, *, executor: Any = None, progress: bool | None = None) -> "Posterior":
-        """A fit with `n` more draws, after what is left of the warm-up: the same as if it had never stopped."""
-        return self._resume(n, executor, progress)
 
     def summary(self) -> Summary:
         """Each value's mean, sd, quantiles and split R-hat, over all the chains."""
@@ -65,9 +55,6 @@ class Posterior:
     def plot(self, names: Any = None) -> Any:
         """Plots the chains and the histogram of each attribute in `names`. Returns Matplotlib's Axes."""
         return plot_chains(self.draws, names)
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_(repr(self))
 
     def __repr__(self) -> str:
         chains, draws = self.accepted.shape

@@ -33,7 +33,7 @@ def not_finite(voxel: Sequence[int] | np.ndarray) -> ValueError:
     )
 
 
-def raise_for_voxel(fault: int, field: Array) -> None:
+def raise_fault(fault: int, field: Array) -> None:
     """A kernel reports weights that are not finite by their voxel's number plus one."""
     if fault:
         raise not_finite(np.array(np.unravel_index(fault - 1, field.shape[:3])))

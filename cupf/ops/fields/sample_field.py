@@ -7,18 +7,9 @@ import numpy as np
 from cupf.device.arrays import Array, array_module, device_of, to_host
 from cupf.device.launch import ceil_div
 from cupf.device.sources import kernel, template
-from cupf.ops.arguments import as_dtype, as_float_array, as_indices, on_one_device, refuse_entries, require_array
+from cupf.ops.arguments import as_dtype, as_float, as_indices, on_one_device, refuse_entries, require_array
 from cupf.ops.faults import cleared_faults
-from cupf.ops.fields.draws import (
-    BLOCK,
-    batches,
-    check_field,
-    draw_rows,
-    field_layout,
-    grid,
-    not_finite,
-    raise_for_voxel,
-)
+from cupf.ops.fields.draws import BLOCK, batches, check_field, draw_rows, field_layout, grid, not_finite, raise_fault
 from cupf.ops.strides import in_elements
 from cupf.seeds import DRAWING, checked_seed, key
 
@@ -48,14 +39,12 @@ def sample_field(
     with device_of(field):
         voxels = as_indices(voxels, "voxels")
         if condition is not None:  # float32 holds booleans exactly, and spares a float32 field float64 sums
-            condition = as_float_array(
-                condition.astype(np.float32) if condition.dtype == bool else condition, "condition"
-            )
+            condition = as_float(condition.astype(np.float32) if condition.dtype == bool else condition, "condition")
         if previous is not None:
             previous = as_indices(previous, "previous")
         if xp is np:
             return _on_cpu(field, voxels, condition, previous, stream)
-        return _on_gpu(xp, as_float_array(field, "field"), voxels, condition, previous, stream)
+        return _on_gpu(xp, as_float(field, "field"), voxels, condition, previous, stream)
 
 
 def _check_shapes(field: Array, voxels: Array, condition: Array, previous: Array) -> None:
@@ -122,7 +111,7 @@ def _on_gpu(cupy: ModuleType, field: Array, voxels: Array, condition: Array, pre
     bad_argument, bad_voxel = faults.wait()
     if bad_argument:
         _check_values(field, voxels, condition, previous)
-    raise_for_voxel(bad_voxel, field)
+    raise_fault(bad_voxel, field)
     return draws
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from cupf.checks import integer, real_number
 from cupf.device.arrays import Array, device_of
-from cupf.ops.arguments import as_float_array, float_dtype, on_one_device, refuse_entries, require_array
+from cupf.ops.arguments import as_float, float_dtype, on_one_device, refuse_entries, require_array
 from cupf.ops.fields.draws import check_field
 from cupf.ops.fields.tracks import Tracks
 from cupf.ops.fields.walks import Walk, walk_on_cpu, walk_on_gpu
@@ -78,7 +78,7 @@ def _check_shapes(field: Array, directions: Array, starts: Array, headings: Arra
 
 
 def _unit_vectors(xp: ModuleType, vectors: Array, name: str) -> Array:
-    vectors = xp.ascontiguousarray(as_float_array(vectors, name), np.float64)
+    vectors = xp.ascontiguousarray(as_float(vectors, name), np.float64)
     x, y, z = xp.abs(vectors).T
     largest = xp.maximum(xp.maximum(x, y), z)
     refuse_entries(~((largest > 0) & (largest < np.inf)), vectors, name, "A direction must be finite and not zero.")
@@ -87,7 +87,7 @@ def _unit_vectors(xp: ModuleType, vectors: Array, name: str) -> Array:
 
 
 def _checked_starts(xp: ModuleType, starts: Array, field: Array) -> Array:
-    starts = xp.ascontiguousarray(as_float_array(starts, "starts"), np.float64)
+    starts = xp.ascontiguousarray(as_float(starts, "starts"), np.float64)
     nearest = xp.rint(starts)
     outside = ~((nearest >= 0) & (nearest < xp.asarray(field.shape[:3])))
     remedy = f"That is out of range for a field of {field.shape[:3]} voxels. Pass positions in voxels, not millimetres."

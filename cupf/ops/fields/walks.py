@@ -9,9 +9,9 @@ import numpy as np
 from cupf.device.arrays import Array
 from cupf.device.launch import by_value, set_fields, struct_type
 from cupf.device.sources import kernel, template
-from cupf.ops.arguments import as_float_array, float_dtype
+from cupf.ops.arguments import as_float, float_dtype
 from cupf.ops.faults import cleared_faults
-from cupf.ops.fields.draws import BLOCK, batches, draw_rows, field_layout, grid, not_finite, raise_for_voxel
+from cupf.ops.fields.draws import BLOCK, batches, draw_rows, field_layout, grid, not_finite, raise_fault
 from cupf.ops.fields.tracks import Tracks
 
 
@@ -33,7 +33,7 @@ class Walk:
 
 
 def walk_on_gpu(cupy: ModuleType, walk: Walk) -> Tracks:
-    field, walkers = as_float_array(walk.field, "field"), len(walk.starts)
+    field, walkers = as_float(walk.field, "field"), len(walk.starts)
     run = kernel("ops/track.cu", template("track", field.dtype, 8 if walk.trilinear else 1), field.data.device_id)
     units = cupy.zeros((len(walk.directions), 4), np.float32)
     units[:, :3] = walk.directions
@@ -44,7 +44,7 @@ def walk_on_gpu(cupy: ModuleType, walk: Walk) -> Tracks:
     given = (field, field_layout(field), *arrays, walkers, by_value(rules), np.uint64(walk.key), lengths)
 
     run(grid(walkers), BLOCK, (*given, None, None, None, faults.address))
-    raise_for_voxel(faults.wait()[0], field)
+    raise_fault(faults.wait()[0], field)
     ends = cupy.cumsum(lengths + 1)
     points, visits = cupy.empty((int(ends[-1]) if walkers else 0, 3)), cupy.zeros(field.shape[:3], np.int64)
     run(grid(walkers), BLOCK, (*given, ends - lengths - 1, points, visits, faults.address))

@@ -8,7 +8,8 @@ from support.device.compilers import ARCHITECTURES, nvrtc
 from support.kalman import random_system
 from support.models import GuidedWalk, Outbreak, Walk
 
-from cupf.engines.cuda.tuning import KernelOptions, choose_config, choose_teams, filter_source
+from cupf.engines.base import Settings
+from cupf.engines.cuda.tuning import choose_config, choose_teams, filter_source
 from cupf.ir.program import Signature
 from cupf.layout import Layout
 from cupf.models import LinearGaussian
@@ -28,38 +29,36 @@ def linear(states):
 
 # Between them: both kernels, both dtypes, each scheme, each switch, and one, two and four particles a thread.
 KERNELS = {
-    "smallest": (lambda: traced(Walk()), 1, KernelOptions(FLOAT32, "systematic", 0, False, False)),
-    "widest block": (lambda: linear(4), 4096, KernelOptions(FLOAT32, "residual", 2, True, True)),
-    "resident advance": (lambda: linear(6), 500, KernelOptions(FLOAT64, "multinomial", 0, False, False, advance=True)),
-    "tiled": (lambda: traced(GuidedWalk()), 50_000, KernelOptions(FLOAT32, "stratified", 3, True, True)),
+    "smallest": (lambda: traced(Walk()), Settings(1, 1, FLOAT32, "systematic", 0.5, 0, False, False)),
+    "widest block": (lambda: linear(4), Settings(1, 4096, FLOAT32, "residual", 0.5, 2, True, True)),
+    "resident advance": (lambda: linear(6), Settings(1, 500, FLOAT64, "multinomial", 0.5, 0, False, False)),
+    "tiled": (lambda: traced(GuidedWalk()), Settings(1, 50_000, FLOAT32, "stratified", 0.5, 3, True, True)),
     "nested advance": (
         lambda: traced(Walk()),
-        2**21,
-        KernelOptions(FLOAT64, "residual", 0, False, False, advance=True),
+        Settings(1, 2**21, FLOAT64, "residual", 0.5, 0, False, False),
     ),
     "samplers": (
         lambda: traced(Outbreak(), (), (("people", ()),)),
-        2**19,
-        KernelOptions(FLOAT32, "systematic", 2, False, False),
+        Settings(1, 2**19, FLOAT32, "systematic", 0.5, 2, False, False),
     ),
-    "many states": (lambda: linear(20), 200, KernelOptions(FLOAT64, "systematic", 2, False, False)),
+    "many states": (lambda: linear(20), Settings(1, 200, FLOAT64, "systematic", 0.5, 2, False, False)),
 }
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_kernels_compile_and_fit_shared_memory(name, architecture):
-    make, n_particles, options = KERNELS[name]
+    make, settings = KERNELS[name]
     program = make()
-    config = choose_config(program, options, n_particles, SHARED_BYTES[architecture])
-    log, _ = nvrtc(filter_source(program, options, config), architecture)
+    config = choose_config(program, settings, SHARED_BYTES[architecture])
+    log, _ = nvrtc(filter_source(program, settings, config, advance="advance" in name), architecture)
     assert "Compiling entry function 'filter'" in log
     assert config.shared_bytes <= SHARED_BYTES[architecture]
 
 
 @pytest.mark.parametrize("n_particles", [1, 33, 1024, 1025, 4097, 2**20, 2**20 + 1, 2**30])
 def test_a_plan_covers_every_particle_with_no_empty_part(n_particles):
-    config = choose_config(linear(4), KernelOptions(FLOAT32, "systematic", 2, False, False), n_particles, 2**17)
+    config = choose_config(linear(4), Settings(1, n_particles, FLOAT32, moments=2), 2**17)
     tile = config.threads * config.items
     assert (config.tiles - 1) * tile < n_particles <= config.tiles * tile
     assert (config.segments - 1) * config.segment_tiles < config.tiles <= config.segments * config.segment_tiles
@@ -75,8 +74,6 @@ def test_teams_never_ask_for_more_blocks_than_can_run_at_once():
 
 def test_what_a_gpu_cannot_hold_is_refused():
     with pytest.raises(ValueError, match="shared memory.*'var' in place of 'cov'"):
-        choose_config(linear(64), KernelOptions(FLOAT64, "systematic", 3, False, False), 5000, SHARED_BYTES["sm_75"])
+        choose_config(linear(64), Settings(1, 5000, FLOAT64, moments=3), SHARED_BYTES["sm_75"])
     with pytest.raises(ValueError, match="at most 268,435,456"):
-        choose_config(
-            linear(40), KernelOptions(FLOAT32, "systematic", 0, False, False), 2**28 + 1, SHARED_BYTES["sm_90"]
-        )
+        choose_config(linear(40), Settings(1, 2**28 + 1, FLOAT32, moments=0), SHARED_BYTES["sm_90"])
