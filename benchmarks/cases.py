@@ -93,7 +93,5 @@ def measure(cases: list[Case], peer: bool) -> Iterator[tuple[float, float]]:
         list(threads.map(Case.compile, cases))
     for k, case in enumerate(cases):
         ours = case.seconds_a_step()
-        yield (
-            ours,
-            min(jax_filter.seconds_a_step(variants[k], case.y, case.check).values()) if k in variants else np.nan,
-        )
+        theirs = jax_filter.seconds_a_step(variants[k], case.y, case.check) if k in variants else {}
+        yield ours, min(theirs.values(), default=np.nan)

@@ -1,9 +1,10 @@
-"""The peer: a bootstrap filter in JAX, the whole series in one compiled scan, from NumPy to NumPy.
+"""The peer: a bootstrap filter in JAX, the whole series in one compiled scan.
 
-It records each step's likelihood and mean, and always resamples. It is compiled in several variants, each of which
-must give the right log-likelihood, and the quickest is the one that is timed.
+It records each step's likelihood and mean, and always resamples. Its data and results stay on the GPU, which only helps
+it. It is compiled in several variants, each of which must give the right log-likelihood, and the quickest counts.
 """
 
+import functools
 import itertools
 import math
 import os
@@ -24,41 +25,58 @@ from benchmarks.timing import median_seconds
 _STEADY_SECONDS = 0.1  # a longer run is timed once
 
 
-class Variant(NamedTuple):
+class Model(NamedTuple):
+    states: int
     state_axis: int  # 0 for particles of shape (states, filters, particles), 2 for (filters, particles, states)
+    initial: Callable  # of standard normals
+    transition: Callable  # of the particles and standard normals
+    log_weight: Callable  # of the particles and y
+    log_constant: float  # the rest of the observation's density, which is added once a step
+
+
+class Variant(NamedTuple):
+    form: str
     generator: str
     unroll: int
 
 
-class Model(NamedTuple):
-    states: int
-    initial: Callable  # of standard normals
-    transition: Callable  # of the state and standard normals
-    log_weight: Callable  # of the states, each (filters, particles), and y
-    log_constant: float  # the rest of the observation's density, which is added once a step
-
-
-def _linear_log_weight(x, y):
-    """Written out, which is quicker than a matrix product this small."""
-    predicted = [sum(float(entry) * value for entry, value in zip(row, x, strict=True)) for row in OBSERVATION_MATRIX]
+def _written_out(x, y):
+    predicted = [sum(float(entry) * x[k] for k, entry in enumerate(row)) for row in OBSERVATION_MATRIX]
     return -0.5 / NOISE_SD**2 * sum((y[:, k, None] - mean) ** 2 for k, mean in enumerate(predicted))
 
 
-MODELS = {
-    "linear": Model(
-        4,
-        lambda normals: normals,
-        lambda x, normals: DECAY * x + STEP_SD * normals,
-        _linear_log_weight,
-        -math.log(math.tau * NOISE_SD**2),
-    ),
-    "volatility": Model(
-        1,
-        lambda normals: MU + SIGMA / math.sqrt(1 - RHO**2) * normals,
-        lambda x, normals: MU + RHO * (x - MU) + SIGMA * normals,
-        lambda x, y: -0.5 * (x[0] + y[:, None] ** 2 * jnp.exp(-x[0])),
-        -math.log(math.tau) / 2,
-    ),
+def _times(matrix, x):
+    """Quicker than a matrix product this small."""
+    return jnp.sum(x[:, :, None] * matrix.astype(x.dtype), axis=3)
+
+
+_LINEAR = Model(
+    states=4,
+    state_axis=0,
+    initial=lambda normals: normals,
+    transition=lambda x, normals: DECAY * x + STEP_SD * normals,
+    log_weight=_written_out,
+    log_constant=-math.log(math.tau * NOISE_SD**2),
+)
+_VOLATILITY = Model(
+    states=1,
+    state_axis=0,
+    initial=lambda normals: MU + SIGMA / math.sqrt(1 - RHO**2) * normals,
+    transition=lambda x, normals: MU + RHO * (x - MU) + SIGMA * normals,
+    log_weight=lambda x, y: -0.5 * (x[0] + y[:, None] ** 2 * jnp.exp(-x[0])),
+    log_constant=-math.log(math.tau) / 2,
+)
+# The forms of each model. Written out, the linear one is quicker on large jobs; with matrices, on some small ones.
+FORMS = {
+    "linear": {
+        "written out": _LINEAR,
+        "matrices": _LINEAR._replace(
+            state_axis=2,
+            transition=lambda x, normals: _times(DECAY * np.eye(4), x) + STEP_SD * normals,
+            log_weight=lambda x, y: -0.5 * jnp.sum(((y[:, None] - _times(OBSERVATION_MATRIX, x)) / NOISE_SD) ** 2, 2),
+        ),
+    },
+    "volatility": {"written out": _VOLATILITY},
 }
 
 
@@ -70,14 +88,14 @@ def _systematic(cdf, uniform):
 
 def _compiled(name: str, particles: int, y: jax.ShapeDtypeStruct, variant: Variant) -> tuple:
     """Serialised, since it is compiled in another process."""
-    model, axis, filters = MODELS[name], variant.state_axis, len(y)
-    particle_axis = 2 if axis == 0 else 1
+    model, filters = FORMS[name][variant.form], len(y)
+    axis, particle_axis = model.state_axis, 2 if model.state_axis == 0 else 1
     shape = (model.states, filters, particles) if axis == 0 else (filters, particles, model.states)
 
     def step(x, given):
         moving, resampling = jax.random.split(given[0])
         x = model.transition(x, jax.random.normal(moving, shape, x.dtype))
-        log_weights = model.log_weight(jnp.unstack(x, axis=axis), given[1])
+        log_weights = model.log_weight(x, given[1])
         total = jax.nn.logsumexp(log_weights, axis=1)
         weights = jnp.exp(log_weights - total[:, None])
         ancestors = jax.vmap(_systematic)(weights.cumsum(axis=1), jax.random.uniform(resampling, (filters,), x.dtype))
@@ -95,25 +113,22 @@ def _compiled(name: str, particles: int, y: jax.ShapeDtypeStruct, variant: Varia
 
 
 def compile_variants(pool: Executor, name: str, particles: int, y: np.ndarray) -> dict[Variant, Future]:
-    axes = (0, 2) if MODELS[name].states > 1 else (0,)
     unrolls = (10, 1) if len(y) * particles <= 2**20 else (1,)
-    variants = itertools.starmap(Variant, itertools.product(axes, ("threefry2x32", "rbg"), unrolls))
-    form = jax.ShapeDtypeStruct(y.shape, y.dtype)
-    return {variant: pool.submit(_compiled, name, particles, form, variant) for variant in variants}
+    variants = itertools.starmap(Variant, itertools.product(FORMS[name], ("threefry2x32", "rbg"), unrolls))
+    spec = jax.ShapeDtypeStruct(y.shape, y.dtype)
+    return {variant: pool.submit(_compiled, name, particles, spec, variant) for variant in variants}
 
 
 def seconds_a_step(variants: dict[Variant, Future], y: np.ndarray, check: Callable) -> dict[Variant, float]:
-    """Of each variant. Before any is timed, `check` is given its log-likelihoods, and raises if they are wrong."""
-
-    def seconds(run: Callable, repeats: int) -> float:
-        return median_seconds(lambda: run(np.int32(1), y), jax.device_get, repeats=repeats, warmups=0)
-
+    """Of each variant. Before it is timed, `check` is given its log-likelihoods, and raises if they are wrong."""
+    found = {}
     with jax.enable_x64(y.dtype == np.float64):
-        runs = {variant: deserialize_and_load(*compiled.result()) for variant, compiled in variants.items()}
-        for variant, run in runs.items():
-            check(jax.device_get(run(np.int32(1), y))[0].sum(axis=0, dtype=np.float64), f"JAX's {variant}")
-        found = {variant: seconds(run, 1) for variant, run in runs.items()}
-        quickest = min(found, key=found.get)
-        if found[quickest] < _STEADY_SECONDS:
-            found[quickest] = min(found[quickest], seconds(runs[quickest], 3))
-    return {variant: each / y.shape[1] for variant, each in found.items()}
+        seed, on_device = jax.device_put((np.int32(1), y))
+        for variant, compiled in variants.items():
+            run = functools.partial(deserialize_and_load(*compiled.result()), seed, on_device)
+            check(jax.device_get(run()[0]).sum(axis=0, dtype=np.float64), f"JAX's {variant}")  # this also warms it up
+            seconds = median_seconds(run, jax.block_until_ready, repeats=1, warmups=0)
+            if seconds < _STEADY_SECONDS:
+                seconds = min(seconds, median_seconds(run, jax.block_until_ready, repeats=3, warmups=0))
+            found[variant] = seconds / y.shape[1]
+    return found

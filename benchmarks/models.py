@@ -45,9 +45,8 @@ def linear(states: int = 4, dense: bool = False) -> cupf.Model:
 
 
 def model_named(name: str) -> cupf.Model:
-    return {"linear": linear, "volatility": lambda: cupf.models.StochasticVolatility(MU, RHO, SIGMA), "sir": Epidemic}[
-        name
-    ]()
+    makers = {"linear": linear, "volatility": lambda: cupf.models.StochasticVolatility(MU, RHO, SIGMA), "sir": Epidemic}
+    return makers[name]()
 
 
 def series(name: str, filters: int, particles: int, dtype: str, steps: int | None = None) -> np.ndarray:

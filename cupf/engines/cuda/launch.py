@@ -28,10 +28,8 @@ class _Launch:
         self._cuda, self._kernel, self._allocator = cupy.cuda, kernel, allocator
         specs = base.state_specs(kernel.settings, kernel.program.n_states)
         self._state_specs, self._state_bytes = list(specs.values()), base.count_bytes(specs)
-        stride, scratch = (
-            kernel.step_table_bytes(len(span.substeps) - 1, int(span.substeps[-1])),
-            kernel.scratch_bytes(),
-        )
+        stride = kernel.step_table_bytes(len(span.substeps) - 1, int(span.substeps[-1]))
+        scratch = kernel.scratch_bytes()
         sizes = {"upload": upload.block.size, "step_tables": kernel.settings.n_filters * stride, **scratch, **more}
         block = Block({name: raw_bytes(size) for name, size in sizes.items()})
         self.size, (self._memory,) = block.size, allocator.take([raw_bytes(block.size)], block.size)
@@ -78,10 +76,8 @@ class SpanLaunch(_Launch):
             done, log_likelihood = found.pop("steps_done"), found.pop("running_log_likelihood")
             failed_at = np.full(len(done), -1) if state is None else state.failed_at
             particles, log_weights = written[:2] if self._steps % 2 else written[-2:]
-            state, results = (
-                FilterState(particles, log_weights, log_likelihood, failed_at),
-                StepResults(**found, **history),
-            )
+            state = FilterState(particles, log_weights, log_likelihood, failed_at)
+            results = StepResults(**found, **history)
             if self._single_step:
                 self._next = [(self._allocator.take(self._state_specs, self._state_bytes), {})]
             if span.overlap:
@@ -178,9 +174,8 @@ class AdvanceLaunch(_Launch):
         upload = Upload(kernel.program, span, values, y)
         # The tiled kernel moves the particles into its first state, and resamples them into its second.
         self._output = 0 if kernel.config.resident else 1
-        moved = (
-            self._output * settings.n_filters * settings.n_particles * kernel.program.n_states * settings.dtype.itemsize
-        )
+        particle_bytes = kernel.program.n_states * settings.dtype.itemsize
+        moved = self._output * settings.n_filters * settings.n_particles * particle_bytes
         super().__init__(kernel, allocator, span, upload, {"nan_at": 8 * settings.n_filters, "moved": moved})
         self._arguments.results.nan_at, self._arguments.particles[0] = self._at["nan_at"], self._at["moved"]
 

@@ -33,10 +33,7 @@ KERNELS = {
     "widest block": (lambda: linear(4), Settings(1, 4096, FLOAT32, "residual", 0.5, 2, True, True)),
     "resident advance": (lambda: linear(6), Settings(1, 500, FLOAT64, "multinomial", 0.5, 0, False, False)),
     "tiled": (lambda: traced(GuidedWalk()), Settings(1, 50_000, FLOAT32, "stratified", 0.5, 3, True, True)),
-    "nested advance": (
-        lambda: traced(Walk()),
-        Settings(1, 2**21, FLOAT64, "residual", 0.5, 0, False, False),
-    ),
+    "nested advance": (lambda: traced(Walk()), Settings(1, 2**21, FLOAT64, "residual", 0.5, 0, False, False)),
     "samplers": (
         lambda: traced(Outbreak(), (), (("people", ()),)),
         Settings(1, 2**19, FLOAT32, "systematic", 0.5, 2, False, False),
