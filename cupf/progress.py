@@ -25,7 +25,7 @@ def progress_bar(total: int, progress: bool | None, unit: str) -> Any:
         # To tqdm, None means "unless it is a terminal", which a notebook's output is not.
         disable = False if "ipykernel" in sys.modules else None
         return _tqdm()(total=total, unit=unit, delay=_PATIENCE_SECONDS, leave=False, disable=disable)
-    return _tqdm()(total=total, unit=unit) if progress else _NoBar()
+    return _tqdm()(total=total, unit=unit, disable=False) if progress else _NoBar()
 
 
 @functools.cache

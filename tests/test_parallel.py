@@ -63,7 +63,7 @@ def sample(device, model=None, priors=PRIORS, draws=12, **keywords):
     return cupf.pmmh(model, WALK_Y, priors, 40, chains=5, warmup=25, draws=draws, seed=2, device=device, **keywords)
 
 
-def climb(device, model=None, iterations=6, **keywords):
+def maximise(device, model=None, iterations=6, **keywords):
     sizes = {"vary": {"noise": [0.5, 0.8, 1.0]}, "iterations": iterations, "replicates": 2}
     return cupf.if2(model or Walk(), WALK_Y, BOUNDS, 100, seed=3, device=device, **sizes, **keywords)
 
@@ -80,7 +80,7 @@ def priors_that(act):
     return PRIORS | {"rho": SimpleNamespace(logpdf=logpdf, support=prior.support, ppf=prior.ppf)}
 
 
-@pytest.mark.parametrize(("job", "check"), [(run, assert_same), (sample, assert_same_fit), (climb, assert_same_fit)])
+@pytest.mark.parametrize(("job", "check"), [(run, assert_same), (sample, assert_same_fit), (maximise, assert_same_fit)])
 def test_the_same_bits_with_two_workers(executor, device, job, check):
     """On a GPU, the two share it."""
     assert shard_batch(5, executor) == [slice(0, 2), slice(2, 5)]
@@ -91,7 +91,7 @@ def test_threads_with_one_filter_each_and_resuming_elsewhere():
     with ThreadPoolExecutor(8) as threads:
         assert_same(run("cpu", executor=threads), run("cpu"))
         assert_same_fit(sample("cpu", draws=4).resume(8, executor=threads), sample("cpu"))
-        assert_same_fit(climb("cpu", iterations=2, executor=threads).resume(4), climb("cpu"))
+        assert_same_fit(maximise("cpu", iterations=2, executor=threads).resume(4), maximise("cpu"))
 
 
 def test_chains_on_threads_share_a_device(device):
@@ -120,6 +120,21 @@ def test_failures_are_told_with_their_place_in_the_whole_batch(pool):
     assert [each.filename for each in caught] == [__file__]
 
 
+@pytest.mark.parametrize(("ceilings", "blamed"), [([0, np.nan], False), ([np.nan, 99], True)])
+def test_only_the_failing_filters_inputs_are_blamed_however_the_batch_is_cut(ceilings, blamed):
+    class Leaky(Fragile):
+        def observation(self, x, step):
+            return super().observation(x + step.inputs["ceiling"], step)
+
+    pf, messages = cupf.ParticleFilter(Leaky(), 50, batch=2, seed=5, device="cpu"), set()
+    with ThreadPoolExecutor(2) as threads:
+        for executor in (None, threads):
+            with pytest.raises(cupf.ModelError, match="in filter 0") as caught:
+                pf.run(WALK_Y, inputs={"ceiling": cupf.PerFilter(ceilings)}, executor=executor)
+            messages.add(str(caught.value))
+    assert len(messages) == 1 and ("'ceiling', which holds NaN" in messages.pop()) == blamed
+
+
 def test_a_models_error_comes_back_as_itself(executor):
     pytest.importorskip("cloudpickle")
 
@@ -135,7 +150,7 @@ def test_a_models_error_comes_back_as_itself(executor):
 
     with pytest.raises(Homesick, match="not here"):
         sample("cpu", priors=priors_that(complain), executor=executor)
-    for fit in (sample, climb):
+    for fit in (sample, maximise):
         with pytest.raises(cupf.ModelError, match="np.where"):
             fit("cpu", Branching(), executor=executor)
 

@@ -11,7 +11,7 @@ import cupf
 from cupf.distributions._generator import Generator
 from cupf.inference.if2.result import Maximum
 from cupf.inference.pmmh.result import Posterior
-from cupf.ops.fields.tracks import Tracks
+from cupf.ops.fields.walks import Tracks
 from cupf.ops.icp import Alignment
 from cupf.results.filter import History, Paths, Result, Smoothed
 from cupf.tracer.step import Step

@@ -6,7 +6,8 @@
 using model::FEATURES;
 
 // The moments lie in columns: the means, then the variances or the covariance's lower triangle.
-constexpr int PRODUCTS = MOMENTS == 3 ? FEATURES * (FEATURES + 1) / 2 : MOMENTS == 2 ? FEATURES : 0;
+constexpr int MEAN = 1, VARIANCE = 2, COVARIANCE = 3;  // values of MOMENTS
+constexpr int PRODUCTS = MOMENTS == COVARIANCE ? FEATURES * (FEATURES + 1) / 2 : MOMENTS == VARIANCE ? FEATURES : 0;
 constexpr int N_MOMENTS = MOMENTS ? FEATURES + PRODUCTS : 0;
 
 struct Pair {
@@ -15,7 +16,7 @@ struct Pair {
 
 // The two features whose product has that index.
 __device__ __forceinline__ Pair pair_of(int product) {
-  if (MOMENTS == 2) return {product, product};
+  if (MOMENTS == VARIANCE) return {product, product};
   int row = 0;  // counted, not solved for, so that the compiler can do it
 #pragma unroll
   for (int next = 1; next < FEATURES; ++next) row += next * (next + 1) / 2 <= product;
@@ -74,11 +75,11 @@ template <class Sum, class Moment, class Write>
 __device__ __forceinline__ void pool_moments(int worker, int workers, Sum sum, Moment moment, Write write) {
   const auto mean = [&](int feature) { return sum([&](int part) { return moment(part, feature); }); };
 #pragma unroll 1
-  for (int turn = worker; warp_uniform(turn < (MOMENTS == 1 ? FEATURES : PRODUCTS)); turn += workers) {
-    const Pair pair = MOMENTS == 1 ? Pair{turn, turn} : pair_of(turn);
-    const real first = mean(pair.first), second = MOMENTS == 3 ? mean(pair.second) : first;
+  for (int turn = worker; warp_uniform(turn < (MOMENTS == MEAN ? FEATURES : PRODUCTS)); turn += workers) {
+    const Pair pair = MOMENTS == MEAN ? Pair{turn, turn} : pair_of(turn);
+    const real first = mean(pair.first), second = MOMENTS == COVARIANCE ? mean(pair.second) : first;
     if (lane_index() == 0 && pair.first == pair.second) write(pair.first, first);
-    if (MOMENTS == 1) continue;
+    if (MOMENTS == MEAN) continue;
     const real product = sum([&](int part) {
       return fma(moment(part, pair.first) - first, moment(part, pair.second) - second, moment(part, FEATURES + turn));
     });

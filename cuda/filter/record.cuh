@@ -34,9 +34,9 @@ struct LikelihoodSums {
 
 __device__ __forceinline__ void record_moment(const Arguments& args, int filter, int k, int column, real value) {
   const i64 row = cell_of(args, filter, k) * FEATURES;
-  if (MOMENTS == 1 || column < FEATURES) {
+  if (MOMENTS == MEAN || column < FEATURES) {
     args.results.mean[row + column] = value;
-  } else if (MOMENTS == 2) {
+  } else if (MOMENTS == VARIANCE) {
     args.results.variance[row + column - FEATURES] = value;
   } else {
     const Pair pair = pair_of(column - FEATURES);

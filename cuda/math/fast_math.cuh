@@ -1,5 +1,5 @@
 // Quick functions on limited domains, for weights and normal draws. A model's own arithmetic never uses them.
-// The float64 ones are within 4 ulps. The library's own branch on special cases, which keeps the compiler from
+// The float64 ones are within 4 ulps. CUDA's own versions branch on special cases, which keeps the compiler from
 // interleaving a thread's particles. The polynomials are Chebyshev fits. Plain C++.
 #pragma once
 #include "math/types.cuh"

@@ -13,11 +13,11 @@ struct CachePolicy {
     return policy;
   }
 
-  // For data that is read at random: `share` of it, above 0 and at most 1, is cached as usual, and the rest passes.
-  static __device__ __forceinline__ CachePolicy keeping(float share) {
+  // For data that is read at random: `fraction` of it, above 0 and at most 1, is cached as usual, and the rest passes.
+  static __device__ __forceinline__ CachePolicy keeping(float fraction) {
     CachePolicy policy;
 #if __CUDA_ARCH__ >= 800
-    asm("createpolicy.fractional.L2::evict_normal.L2::evict_first.b64 %0, %1;" : "=l"(policy.bits) : "f"(share));
+    asm("createpolicy.fractional.L2::evict_normal.L2::evict_first.b64 %0, %1;" : "=l"(policy.bits) : "f"(fraction));
 #endif
     return policy;
   }

@@ -35,17 +35,15 @@ struct Weights {
   }
 };
 
-// The calling warp's share. Warps past the last segment have `row >= weights.rows`.
+// The calling warp's segment. Warps past the last segment have `row >= weights.rows`.
 struct Segment {
   i64 number, row, first, end;
-  int lane;
 
   __device__ explicit Segment(const Weights& weights) {
     number = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / 32;
     row = number / weights.segments;
     first = number % weights.segments * weights.segment_length;
     end = first + weights.segment_length < weights.count ? first + weights.segment_length : weights.count;
-    lane = threadIdx.x % 32;
   }
 };
 
@@ -54,13 +52,13 @@ extern "C" __global__ void find_largest(Weights weights) {
   const Segment segment(weights);
   if (segment.row >= weights.rows) return;
   u64 largest = 0;
-  for (i64 index = segment.first + segment.lane; index < segment.end; index += 32) {
+  for (i64 index = segment.first + lane_index(); index < segment.end; index += 32) {
     const double weight = weights.at(segment.row, index);
     const u64 bits = weight >= 0 ? (u64)__double_as_longlong(fabs(weight)) : 0x7ff8000000000000ull;
     largest = bits > largest ? bits : largest;
   }
   largest = warp_max(largest);
-  if (segment.lane == 31) atomicMax(weights.largest + segment.row, largest);
+  if (lane_index() == 31) atomicMax(weights.largest + segment.row, largest);
 }
 
 // Writes `sums`, (rows, segments), and adds those of WEIGHT to `totals`, which starts at 0.
@@ -68,10 +66,10 @@ extern "C" __global__ void sum_segments(Weights weights, int amount, u64* sums) 
   const Segment segment(weights);
   if (segment.row >= weights.rows) return;
   u64 sum = 0;
-  for (i64 index = segment.first + segment.lane; index < segment.end; index += 32)
+  for (i64 index = segment.first + lane_index(); index < segment.end; index += 32)
     sum += weights.fixed(amount, segment.row, index);
   sum = warp_scan(sum);
-  if (segment.lane == 31) {
+  if (lane_index() == 31) {
     sums[segment.number] = sum;
     if (amount == WEIGHT) atomicAdd(weights.totals + segment.row, sum);
   }
@@ -82,11 +80,11 @@ extern "C" __global__ void accumulate(Weights weights, int amount, const u64* su
   const Segment segment(weights);
   if (segment.row >= weights.rows) return;
   u64 before = 0;
-  for (i64 number = segment.row * weights.segments + segment.lane; number < segment.number; number += 32)
+  for (i64 number = segment.row * weights.segments + lane_index(); number < segment.number; number += 32)
     before += sums[number];
   before = of_last_lane(warp_scan(before));
   for (i64 first = segment.first; first < segment.end; first += 32) {
-    const i64 index = first + segment.lane;
+    const i64 index = first + lane_index();
     const bool inside = index < segment.end;
     const u64 through = before + warp_scan(inside ? weights.fixed(amount, segment.row, index) : 0);
     if (inside) cumulative[segment.row * weights.count + index] = through;

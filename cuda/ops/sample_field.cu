@@ -48,7 +48,7 @@ struct Weights {
   }
 
   // This lane's sum; NaN if one of its values is not finite.
-  __device__ __forceinline__ Real share() const {
+  __device__ __forceinline__ Real lane_sum() const {
     constexpr int IN_FLIGHT = sizeof(Real) == 4 ? 4 : 1;
     Real sum = 0;
     T zero_if_finite = 0;
@@ -79,12 +79,12 @@ __device__ __forceinline__ int draw(const T* values, const C* factors, const Fie
   const u32 directions = field.directions;
   if constexpr (sizeof(T) == 4 && sizeof(C) == 4) {
     const Weights<float, T, C, PACKED> weights = {values, factors, field.direction_stride, directions};
-    const LaneWeights<float> shares(weights.share());
-    if (shares.total > 1e-18f && shares.total < 1e36f) return draw_direction<RUN>(shares, weights, directions, words);
+    const LaneWeights<float> sums(weights.lane_sum());
+    if (sums.total > 1e-18f && sums.total < 1e36f) return draw_direction<RUN>(sums, weights, directions, words);
   }
   const Weights<double, T, C, PACKED> weights = {values, factors, field.direction_stride, directions};
-  const LaneWeights<double> shares(weights.share());
-  return isfinite(shares.total) ? draw_direction<RUN>(shares, weights, directions, words) : NOT_FINITE;
+  const LaneWeights<double> sums(weights.lane_sum());
+  return isfinite(sums.total) ? draw_direction<RUN>(sums, weights, directions, words) : NOT_FINITE;
 }
 
 // `voxels` is (steps, walkers, 3) and `draws` (steps, walkers). `rows` is from `condition_rows`; it and `previous` may

@@ -14,7 +14,7 @@ struct Rules {
 template <class T, int CORNERS>
 struct Blend {
   const T* corners[CORNERS];
-  T shares[CORNERS];
+  T corner_weights[CORNERS];
   i64 stride;
 
   __device__ __forceinline__ Blend(const T* values, const FieldLayout& field, const double (&position)[3])
@@ -34,7 +34,7 @@ struct Blend {
 #pragma unroll
     for (int c = 0; c < CORNERS; ++c) {
       corners[c] = values + offsets[0][c / 4] + offsets[1][c / 2 % 2] + offsets[2][c % 2];
-      shares[c] = nearness[0][c / 4] * nearness[1][c / 2 % 2] * nearness[2][c % 2];
+      corner_weights[c] = nearness[0][c / 4] * nearness[1][c / 2 % 2] * nearness[2][c % 2];
     }
   }
 
@@ -42,7 +42,7 @@ struct Blend {
   __device__ __forceinline__ T operator()(u32 k) const {
     T value = 0;
 #pragma unroll
-    for (int c = 0; c < CORNERS; ++c) value = fma(shares[c], corners[c][k * stride], value);
+    for (int c = 0; c < CORNERS; ++c) value = fma(corner_weights[c], corners[c][k * stride], value);
     return value;
   }
 };
@@ -90,9 +90,9 @@ __device__ __forceinline__ int draw(const Blend<T, CORNERS>& blend, const Unit* 
     const T value = k < KEPT<T> ? kept[k] : blend(k);
     return value >= least ? value * scale : 0;
   };
-  T share = 0;
-  for (u32 k = lane_index(); k < directions; k += 32) share += weight(k);
-  return draw_direction<1>(LaneWeights<T>(share), weight, directions, words);
+  T lane_sum = 0;
+  for (u32 k = lane_index(); k < directions; k += 32) lane_sum += weight(k);
+  return draw_direction<1>(LaneWeights<T>(lane_sum), weight, directions, words);
 }
 
 // The nearest voxel's number, or -1 outside the field.

@@ -1,6 +1,6 @@
 // A warp draws one of many directions by weight, and stores none of the weights.
 //
-// Each lane sums a share of the directions, and a lane is drawn. Its share is dealt out to all lanes, and so on until
+// Each lane sums some of the directions, and a lane is drawn. Those are dealt out to all lanes, and so on until
 // one direction is left. Only a lane whose sum is positive can be drawn, so no rounding leads to a weight of zero.
 #pragma once
 #include "ops/arrays.cuh"
@@ -63,12 +63,12 @@ struct LaneWeights {
   }
 };
 
-// A direction below `directions`, or NO_WEIGHT. Runs of RUN directions are dealt to the lanes in turn, and `shares`
+// A direction below `directions`, or NO_WEIGHT. Runs of RUN directions are dealt to the lanes in turn, and `sums`
 // holds each lane's sum of `weight(direction)` over its runs. Every lane calls it, and gets the result.
 template <int RUN, class Real, class Weight>
-__device__ __forceinline__ int draw_direction(LaneWeights<Real> shares, Weight weight, u32 directions,
+__device__ __forceinline__ int draw_direction(LaneWeights<Real> sums, Weight weight, u32 directions,
                                               WalkerWords& words) {
-  const int owner = shares.pick(words.next());
+  const int owner = sums.pick(words.next());
   if (owner == NO_WEIGHT) return NO_WEIGHT;
   const auto direction = [owner](u64 item) { return (item / RUN * 32 + owner) * RUN + item % RUN; };
   u64 first = 0;  // the owner's items that are still in the draw are first, first + apart, ...

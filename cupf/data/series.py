@@ -46,6 +46,9 @@ class Series:
     def input_shapes(self) -> tuple[tuple[Any, Shape], ...]:
         return tuple([(name, each.shape) for name, each in self.inputs.items()]) if self.inputs else ()
 
+    def step_and_time(self, step: Any) -> str:
+        return f"step {step} (time {self.times[step - self.first_step]:.15g})"
+
     def select(self, filters: slice | np.ndarray) -> "Series":
         """The series of some of the filters."""
 

@@ -53,7 +53,7 @@ def source(name: str, generated: dict[str, str] | None = None) -> str:
 
 @functools.lru_cache(maxsize=256)
 def compile_kernel(code: str, name: str, device: int, cooperative: bool = False) -> Any:
-    """The kernel `name` of `code`, for the current GPU, whose index is `device`. A template is named `mac<4, 8>`."""
+    """The kernel `name` of `code`, such as `track<float, 8>`, for the current GPU, whose index is `device`."""
     import cupy
 
     templates = [name] if "<" in name else None

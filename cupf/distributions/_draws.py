@@ -119,9 +119,8 @@ def categorical(p: Sequence[Symbol]) -> Symbol:
 def integer_below(count: int) -> Symbol:
     if count <= 256:
         return operate("floor", random() * count)
-    fine = (
-        to_double(operate("floor", random() * 2**20)) + to_double(random())
-    ) / 2**20  # one float32 has too few values
+    coarse = to_double(operate("floor", random() * 2**20))  # one float32 has too few values
+    fine = (coarse + to_double(random())) / 2**20
     return to_real(operate("minimum", operate("floor", fine * count), count - 1))
 
 

@@ -1,4 +1,7 @@
-"""What a filter asks of an engine, and what it gets back. B filters, P particles, D states, F features."""
+"""What a filter asks of an engine, and what it gets back. B filters, P particles, D states, F features.
+
+Features are the values whose moments are taken: the state's, with each angle as its cosine and sine.
+"""
 
 import math
 from collections.abc import Callable
@@ -156,6 +159,13 @@ def result_specs(settings: Settings, n_features: int, n_steps: int) -> ArraySpec
     if settings.moments >= VARIANCE:
         specs["variance"] = steps + (n_features,) * (2 if settings.moments == COVARIANCE else 1), settings.dtype
     return specs
+
+
+def rows_of(arrays: Any, rows: Any) -> Any:
+    """Those rows of every array in a dict or a named tuple. None stays None."""
+    if isinstance(arrays, dict):
+        return {name: array[rows] for name, array in arrays.items()}
+    return arrays._make(None if array is None else array[rows] for array in arrays)
 
 
 def count_bytes(specs: ArraySpecs) -> int:

@@ -1,4 +1,4 @@
-"""The one way to run a Program: filtering, simulating, smoothing, sharding and fitting all come through here."""
+"""The one way to run a filter: filtering, simulating, smoothing, sharding and fitting all come through here."""
 
 import functools
 from collections.abc import Callable

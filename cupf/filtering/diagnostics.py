@@ -24,9 +24,9 @@ def nan_error(options: Options, program: Program, series: Series, nan_at: np.nda
     which, model = options.settings.first_filter + own, options.model
     values = public_attributes(model) | {name: each[own] for name, each in options.varied.items()}
     listed = ", ".join(f"{name}={_brief(value)}" for name, value in values.items())
-    causes = "".join(f"\n  - {cause}" for cause in _likely_causes(options, program, series))
+    causes = "".join(f"\n  - {cause}" for cause in _likely_causes(options, program, series.select(np.array([own]))))
     error = ModelError(
-        f"A NaN reached a state or a weight at step {step} (time {_time(series, step)}) in filter {which}, with "
+        f"A NaN reached a state or a weight at {series.step_and_time(step)} in filter {which}, with "
         f"{type(model).__name__}({listed}). Likely causes:{causes}\n"
         "Mend the model, or make the filter with on_nan='drop' to give such particles zero weight."
     )
@@ -40,7 +40,7 @@ def warn_of_failures(options: Options, series: Series, failed_at: np.ndarray, st
     if not failed.size:
         return
     which = failed[failed_at[failed].argmin()]
-    where = f"at step {failed_at[which]} (time {_time(series, failed_at[which])})"
+    where = f"at {series.step_and_time(failed_at[which])}"
     if options.batch is not None:
         where = f"in {failed.size} of {options.batch} filters, first in filter {which} {where}"
     warnings.warn(
@@ -70,10 +70,6 @@ def _likely_causes(options: Options, program: Program, series: Series) -> list[s
     if program.tables.size:
         causes.append("a fractional or out-of-range index into an array attribute")
     return causes
-
-
-def _time(series: Series, step: int) -> str:
-    return f"{series.times[step - series.first_step]:.15g}"
 
 
 def _brief(value: Any) -> str:

@@ -48,10 +48,8 @@ class Options:
 
     def require_room(self, n_steps: int, program: Program | None = None) -> None:
         """Refuses results that the host cannot hold. Without a program, it counts on the smallest state there is."""
-        settings, (states, features) = (
-            self.settings,
-            (1, 1) if program is None else (program.n_states, program.n_features),
-        )
+        settings = self.settings
+        states, features = (1, 1) if program is None else (program.n_states, program.n_features)
         specs = base.result_specs(settings, features, n_steps) | {"times and gaps": ((2, n_steps), FLOAT64)}
         if self.quantiles is not None:
             specs["quantiles"] = (settings.n_filters, n_steps, len(self.quantiles), states), settings.dtype
@@ -85,9 +83,10 @@ def read_options(
     dtype: Any = "float64",
     on_nan: Any = "raise",
 ) -> Options:
+    n_particles = whole_number(n_particles, "n_particles", 1, MAX_PARTICLES)
     threshold = finite_number(ess_threshold, "ess_threshold")
     if not 0 <= threshold <= 1:
-        raise ValueError(f"ess_threshold is {threshold}. Pass a share of the particles, from 0 (never) to 1 (always).")
+        raise ValueError(f"ess_threshold is {threshold}. Pass a fraction of n_particles, from 0 (never) to 1 (always).")
     varied = read_varied(model, vary)
     sizes = {f"vary[{name!r}]": len(values) for name, values in varied.items()}
     sizes |= {} if batch is None else {"batch": whole_number(batch, "batch", 1, MAX_FILTERS)}
@@ -95,7 +94,7 @@ def read_options(
     means = "mean" in record or levels is not None  # an angle's quantiles are taken about its mean
     settings = Settings(
         n_filters=batch or 1,
-        n_particles=whole_number(n_particles, "n_particles", 1, MAX_PARTICLES),
+        n_particles=n_particles,
         dtype=_read_dtype(dtype),
         resampling=one_of(resampling, "resampling", SCHEMES),
         ess_threshold=threshold,

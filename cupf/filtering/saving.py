@@ -59,6 +59,7 @@ def contents(
     if state is not None and compiled is not None:
         signature: Any = compiled.program.signature
         layouts = {"state": asdict(compiled.program.layout), "observed": asdict(signature.observed)}
+        # Format 1 calls the FilterState a cloud.
         header["cloud"] = {**layouts, "inputs": signature.inputs, "log_base": compiled.engine.log_base}
         arrays |= {name: to_host(array) for name, array in state._asdict().items() if array is not None}
     return header, arrays

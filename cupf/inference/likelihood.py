@@ -9,7 +9,7 @@ import numpy as np
 
 from cupf.data.series import Series
 from cupf.device.cuda import choose
-from cupf.engines.base import FilterState, StepResults
+from cupf.engines.base import FilterState, StepResults, rows_of
 from cupf.filtering.compiled import CompiledFilter
 from cupf.filtering.matching import trace_series
 from cupf.inference.problem import Problem
@@ -20,7 +20,7 @@ from cupf.seeds import EVALUATING
 # Why fitted values give a NaN where the model's own do not.
 NAN_CAUSES = (
     "Each fitted value moves freely within its range: round one that must be whole in the model, and build a "
-    "covariance or a set of probabilities from free values."
+    "covariance or a set of probabilities from unconstrained values."
 )
 
 
@@ -101,13 +101,6 @@ def on_shards(executor: Any, shards: list[Likelihood], method: Any, values: dict
 def device_used(problem: Problem, executor: Any) -> str:
     """That of one of the workers."""
     return next(run_tasks(executor, choose, [(problem.device,)])).name
-
-
-def rows_of(arrays: Any, rows: Any) -> Any:
-    """Those rows of every array in a dict or a named tuple."""
-    if isinstance(arrays, dict):
-        return {name: array[rows] for name, array in arrays.items()}
-    return arrays._make(array[rows] for array in arrays)
 
 
 def joined(parts: Any, axis: int = 0) -> Any:

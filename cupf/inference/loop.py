@@ -3,23 +3,19 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from cupf.inference.problem import Problem
 from cupf.progress import progress_bar
 from cupf.results.tables import Summary
 
 MAX_ITERATIONS = 10**9
-_ROUND_SECONDS, _SHARED_ROUND_SECONDS = 0.2, 3.0  # a worker traces the model anew in each round
+_ROUND_SECONDS, _EXECUTOR_ROUND_SECONDS = 0.2, 3.0  # a worker traces the model anew in each round
 
 
-class _State(Protocol):
-    @property
-    def done(self) -> int: ...
-
-
-State = TypeVar("State", bound=_State)
+State = TypeVar("State", bound=Any)  # with `done`, the count of iterations so far
 
 
 def run_rounds(
@@ -29,7 +25,7 @@ def run_rounds(
 
     `advance(state, stop)` makes a new state, no further than `stop`. Where rounds end must not change its result.
     """
-    length, aim = 1, _ROUND_SECONDS if executor is None else _SHARED_ROUND_SECONDS
+    length, aim = 1, _ROUND_SECONDS if executor is None else _EXECUTOR_ROUND_SECONDS
     try:
         with progress_bar(total - state.done, progress, "iteration") as bar:
             while state.done < total:
@@ -65,3 +61,9 @@ class Fit:
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_(repr(self))
+
+
+def fit_fields(problem: Problem, device: str, interrupted: bool, resume: Callable[..., Any]) -> dict[str, Any]:
+    """The keywords of a `Fit`."""
+    times, index = problem.series.times.copy(), problem.series.index
+    return dict(interrupted=interrupted, times=times, index=index, seed=problem.seed, device=device, _resume=resume)

@@ -1,14 +1,17 @@
-"""What every fit is given: a model, its data and the filter's keywords."""
+"""What every fit is given: a model, its data, the filter's keywords, and where its chains or starts begin."""
 
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from cupf import seeds
+from cupf.checks import whole_number
 from cupf.data.series import Series, read_series
 from cupf.data.wrappers import PerFilter
-from cupf.filtering.options import Options
+from cupf.filtering.options import MAX_FILTERS, Options, agreed_count, read_varied
 from cupf.inference.transforms import Parameters
 
 
@@ -28,9 +31,6 @@ class Problem:
 
     def key(self, *purpose: int) -> int:
         return seeds.key(self.seed, *purpose)
-
-    def step_and_time(self, step: Any) -> str:
-        return f"step {step} (time {self.series.times[step]:.15g})"
 
 
 def read_problem(options: Options, parameters: Parameters, y: Any, times: Any, inputs: Any, device: str) -> Problem:
@@ -58,3 +58,51 @@ def check_other_keywords(keywords: dict[str, Any], function: str, runs: str) -> 
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
         if value is not None and not (isinstance(value, list | tuple | dict) and not value):
             raise ValueError(f"{function} has no use for {name}: {reasons[name]}.")
+
+
+class Default(int):
+    """A number of chains or starts that the caller did not give, so the rows of `init` or `vary` overrule it."""
+
+
+class Origins(NamedTuple):
+    unconstrained: np.ndarray  # (n, d): `init`, and the model's values for the attributes that it leaves out
+    scattered: np.ndarray  # (d,) bool: the latter
+
+    def scatter(self, spread: np.ndarray, key: int) -> np.ndarray:
+        """Row k depends on the key and k alone."""
+        normals = np.random.default_rng(key).standard_normal(self.unconstrained.shape)
+        return self.unconstrained + self.scattered * spread * normals
+
+
+def read_init(model: Any, init: Any, parameters: Parameters, keyword: str) -> dict[str, np.ndarray]:
+    given = read_varied(model, init, "init")
+    if unknown := [name for name in given if name not in parameters.names]:
+        raise ValueError(
+            f"init names {unknown[0]!r}, which is not in {keyword}: {', '.join(parameters.names)}. Add it there, or "
+            "set it on the model."
+        )
+    return given
+
+
+def count_runs(count: Any, keyword: str, **rows: dict[str, np.ndarray]) -> int:
+    """The number of chains or starts, on which the keyword and every array in `rows` must agree."""
+    sizes = {} if isinstance(count, Default) else {keyword: whole_number(count, keyword, 1, MAX_FILTERS)}
+    sizes |= {f"{group}[{name!r}]": len(values) for group, each in rows.items() for name, values in each.items()}
+    return agreed_count(sizes, keyword) or int(count)
+
+
+def find_origins(model: Any, given: dict[str, np.ndarray], parameters: Parameters, count: int, limit: str) -> Origins:
+    """`limit` is what the ranges come from, for the error."""
+    own = {name: np.asarray(getattr(model, name), np.float64) for name in parameters.names if name not in given}
+    rows = given | {name: np.broadcast_to(value, (count, *value.shape)) for name, value in own.items()}
+    constrained = parameters.join(rows, count)
+    unconstrained = parameters.unconstrained(constrained)
+    scattered = parameters.join({name: np.full(values.shape[1:], name in own) for name, values in rows.items()})
+    if not np.isfinite(unconstrained).all():
+        row, k = np.argwhere(~np.isfinite(unconstrained))[0]
+        source, ends = "The model" if scattered[k] else f"Row {row} of init", parameters.transforms[k]
+        raise ValueError(
+            f"{source} starts at {parameters.labels[k]}={constrained[row, k]:.9g}, outside its {limit}. Start "
+            f"strictly between {ends.low:.9g} and {ends.high:.9g}: set the attribute, or pass init."
+        )
+    return Origins(unconstrained, scattered)

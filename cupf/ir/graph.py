@@ -1,6 +1,6 @@
 """The operations of one stage, as they are recorded: each once, and none whose result is already known.
 
-Every rewriting here gives NumPy's own result. Those that round differently are for densities alone, in
+Every simplification here gives NumPy's own result. Those that round differently are for densities alone, in
 `distributions/_algebra.py`.
 """
 

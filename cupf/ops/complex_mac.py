@@ -26,7 +26,7 @@ def complex_mac(x: Array, h: Array, *, conjugate: bool = False, groups: int = 1,
     """`einsum("bc...,fc...->bf...", x, h)` for complex or real arrays with any strides.
 
     `x` is `(B, C, ...)`, `h` is `(F, C // groups, ...)` and the result `(B, F, ...)`. `conjugate` applies to `h`, which
-    turns a convolution into a correlation. With `groups`, the g-th share of the filters sees the g-th share of the
+    turns a convolution into a correlation. With `groups`, the g-th group of the filters sees the g-th group of the
     channels. `out` is overwritten and returned.
     """
     options = bool(conjugate), integer(groups, "groups", 1)

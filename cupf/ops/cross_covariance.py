@@ -24,16 +24,9 @@ _FILE = "ops/cross_covariance.cu"
 _BLOCK = (256,)
 _PAIRS_A_THREAD = 2
 _MOST_BLOCKS = 528  # the same on every card, since it decides the order of the sums
-_CACHE_SHARE = 0.4  # of L2, for the target; a large L2 is two halves, which may both hold a line
+_CACHE_FRACTION = 0.4  # of L2, for the target; a large L2 is two halves, which may both hold a line
 _IN_RANGE = 1  # the kernel's status if all indices are in range
-
-
-class _Launch(NamedTuple):
-    kernel: Any
-    grid: Shape
-    layout: Any
-    new_result: Callable[[], Array]
-    device: int
+_Launch = tuple[Any, Shape, Any, Callable[[], Array], int]  # kernel, grid, layout, a maker of the result, device
 
 
 class _Workspace(threading.local):
@@ -189,15 +182,11 @@ def _plan(cupy: ModuleType, source: Array, target: Array, partners: Array, dista
     name = template("cross_covariance", source.dtype, partners.dtype, gate.dtype, dimensions, center)
     shape = (dimensions * (dimensions + 2) + 2,) if center else (dimensions, dimensions)
     device = source.data.device_id
-    cached_targets = max(int(_CACHE_SHARE * device_info(device).cache_bytes) // (dimensions * target.itemsize), 1)
+    cached_targets = max(int(_CACHE_FRACTION * device_info(device).cache_bytes) // (dimensions * target.itemsize), 1)
     layout = struct_type(_FILE, "Layout")(sources=sources, targets=len(target), cached_targets=cached_targets)
     layout.source_row, layout.source_column = in_elements(source.strides, source.dtype)
     layout.target_row, layout.target_column = in_elements(target.strides, target.dtype)
     (layout.partner_stride,), (layout.distance_stride,) = (in_elements(x.strides, x.dtype) for x in (partners, gate))
-    return _Launch(
-        kernel=kernel(_FILE, name, device).kernel,
-        grid=(min(max(ceil_div(sources, _BLOCK[0] * _PAIRS_A_THREAD), 1), _MOST_BLOCKS),),
-        layout=by_value(layout),
-        new_result=functools.partial(cupy.ndarray, shape, source.dtype),
-        device=device,
-    )
+    grid = (min(max(ceil_div(sources, _BLOCK[0] * _PAIRS_A_THREAD), 1), _MOST_BLOCKS),)
+    new_result = functools.partial(cupy.ndarray, shape, source.dtype)
+    return kernel(_FILE, name, device).kernel, grid, by_value(layout), new_result, device

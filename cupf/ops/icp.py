@@ -20,7 +20,7 @@ class Alignment:
     """What `icp` found."""
 
     transform: Array  # (D + 1, D + 1), float64, on the clouds' device: maps source to target
-    fitness: float  # the share of source points that have a target point within max_distance
+    fitness: float  # the fraction of source points that have a target point within max_distance
     inlier_rmse: float  # the root mean square distance of those pairs
     iterations: int
     converged: bool

@@ -89,13 +89,6 @@ def _on_cpu(x: np.ndarray, axis: int | None, shape: Shape, last: bool, packed: b
     return values[()], indices.astype(np.int64, copy=False)[()]
 
 
-class _Launch(NamedTuple):
-    kernel: Any
-    grid: tuple[int, int]  # the second counts the chunks
-    block: tuple[int, int]
-    layout: Any
-
-
 def _on_gpu(cupy: ModuleType, x: Array, axis: int | None, shape: Shape, last: bool, packed: bool) -> Any:
     dtype = x.dtype
     values = cupy.ndarray((*shape, 2) if packed else shape, dtype)
@@ -150,7 +143,7 @@ def _walk(shape: Shape, strides: Shape, axis: int | None) -> _Walk | None:
 @functools.lru_cache(maxsize=256)
 def _plan(
     shape: Shape, strides: Shape, dtype: np.dtype, axis: int | None, last: bool, aligned: bool, device: int
-) -> _Launch | None:
+) -> tuple | None:
     """The launch for such an array, or None if it has to be copied first."""
     walk = _walk(shape, in_elements(strides, dtype), axis)
     if walk is None:
@@ -172,7 +165,7 @@ def _plan(
     chunk = _chunk_length(walk.length, output_blocks, 8 * slots * per_thread)
     grid = (output_blocks, ceil_div(walk.length, chunk))
     layout = struct_type("ops/max_argmax.cu", "Layout")(**walk._asdict(), chunk=chunk)
-    return _Launch(kernel("ops/max_argmax.cu", name, device).kernel, grid, block, by_value(layout))
+    return kernel("ops/max_argmax.cu", name, device).kernel, grid, block, by_value(layout)
 
 
 def _column_width(walk: _Walk, dtype: np.dtype) -> int:

@@ -14,7 +14,7 @@ _ROUNDING_ALLOWANCE = 1 - 2.0**-48
 
 _FILE = "ops/quantiles.cu"
 
-# As in that file: a block, the quantiles that it seeks together, and the 64-bit words of a `Progress`.
+# As in that file: a block's threads, the quantiles that it seeks together, and the 64-bit words of a `Progress`.
 _THREADS, _GROUP = 256, 8
 _PROGRESS_WORDS = 2 * _GROUP + 256 * _GROUP + 1
 
@@ -108,13 +108,13 @@ def _on_gpu(values: Any, log_weights: Any, probabilities: np.ndarray) -> Any:
     def launch(name: str, grid: tuple[int, ...], *arguments: Any) -> None:
         kernel(_FILE, f"{name}_{values.dtype.name}", device)(grid, (_THREADS,), (by_value(problem), *arguments))
 
-    jobs = rows * dimensions * ceil_div(len(probabilities), _GROUP)
-    slices = min(particles // _SHORTEST_SLICE, 8 * device_info(device).multiprocessors // jobs)
+    tasks = rows * dimensions * ceil_div(len(probabilities), _GROUP)
+    slices = min(particles // _SHORTEST_SLICE, 8 * device_info(device).multiprocessors // tasks)
     if slices < _FEWEST_SLICES:
-        launch("select_alone", (jobs,))
+        launch("select_alone", (tasks,))
         return result
-    progress = cupy.zeros((jobs, _PROGRESS_WORDS), np.uint64)
+    progress = cupy.zeros((tasks, _PROGRESS_WORDS), np.uint64)
     for byte in np.arange(values.itemsize, dtype=np.int32):
-        launch("histogram_slice", (jobs, slices), byte, progress)
-        launch("select_digit_shared", (jobs,), byte, progress)
+        launch("histogram_slice", (tasks, slices), byte, progress)
+        launch("select_digit_shared", (tasks,), byte, progress)
     return result

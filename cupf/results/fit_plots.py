@@ -1,4 +1,4 @@
-"""Plots of fits: a posterior's chains, and the climb to a maximum."""
+"""Plots of fits: a posterior's chains, and IF2's estimates by iteration."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def plot_chains(draws: dict[str, np.ndarray], names: Any) -> Any:
     return axes
 
 
-def plot_climb(log_likelihoods: np.ndarray, traces: dict[str, np.ndarray], best: int, names: Any) -> Any:
+def plot_iterations(log_likelihoods: np.ndarray, traces: dict[str, np.ndarray], best: int, names: Any) -> Any:
     """Every start's log-likelihood and estimates, by iteration, with the best start picked out."""
     values = labelled(traces, 2)
     shown, omitted = pick_labels([label for label, _ in values], names)

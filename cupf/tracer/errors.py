@@ -58,11 +58,8 @@ def located(error: Exception, method: Callable[..., Any], title: str) -> ModelEr
         if (code and file == code.co_filename) or not is_library(file):
             place, in_scipy = (file, line), False
         in_scipy |= frame.f_globals.get("__name__", "").startswith("scipy.")
-    message = (
-        f"{messages.SCIPY}\nIt stopped at: {message}"
-        if in_scipy and any(sign in message for sign in _TRACED)
-        else message
-    )
+    if in_scipy and any(sign in message for sign in _TRACED):
+        message = f"{messages.SCIPY}\nIt stopped at: {message}"
     return (type(refusal) if isinstance(refusal, ModelError) else ModelError)(shown(title, place, message))
 
 

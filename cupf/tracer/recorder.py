@@ -49,7 +49,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[StageGraph]:
-        """StepResults what is computed within it as that stage, with the varied attributes traced."""
+        """Records what is computed within it as that stage, with the varied attributes traced."""
         with recording(Trace(self.tables, self.earlier.graphs[name].nodes if self.earlier else None)) as trace:
             stage = self.graphs[name] = StageGraph(trace.nodes, trace.draws)
             shown = self._show_varied()

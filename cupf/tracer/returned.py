@@ -47,6 +47,14 @@ class Returned:
         self.parts, self.layout = [parts[name] for name in _by_name(layout)], layout
         return self
 
+    def at_most(self, limit: int) -> "Returned":
+        if self.layout.size > limit:
+            raise ModelError(
+                f"The method returned {self.layout.size:,} values; a state may hold {MAX_STATES}, and an observation "
+                f"{MAX_OBSERVED:,}."
+            )
+        return self
+
     def drawn(self) -> list[Symbol]:
         return [
             value for part in self.parts for value in (part._draw() if isinstance(part, Distribution) else part.flat)
@@ -61,10 +69,6 @@ def _as_vector(value: Any) -> Any:
     if isinstance(value, Mapping):
         raise ModelError("A dict cannot hold another dict. Give each value a key of its own.")
     return symbols_of(value)
-
-
-def too_many(count: int) -> str:
-    return f"The method returned {count:,} values; a state may hold {MAX_STATES}, and an observation {MAX_OBSERVED:,}."
 
 
 def _by_name(layout: Layout) -> dict[Any, tuple[int, ...]]:

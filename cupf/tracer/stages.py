@@ -1,4 +1,4 @@
-"""StepResults each stage of a Program from the model's methods."""
+"""Records each stage of a Program from the model's methods."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from cupf.symbolic.context import active
 from cupf.symbolic.symbols import Symbol, literal, operate, symbols_of
 from cupf.symbolic.ufuncs import where
 from cupf.tracer.recorder import Recorder, write
-from cupf.tracer.returned import MAX_OBSERVED, MAX_STATES, Returned, matched, positions_of, shaped, too_many
+from cupf.tracer.returned import MAX_OBSERVED, MAX_STATES, Returned, matched, positions_of, shaped
 from cupf.tracer.step import step_input
 
 _ANY_GAP = 0.739  # at which a scale that depends on the gap is tried
@@ -22,9 +22,7 @@ _ANY_GAP = 0.739  # at which a scale that depends on the gap is tried
 
 def initial(recorder: Recorder) -> None:
     with recorder.stage("initial") as stage, recorder.blaming("initial"):
-        result = recorder.returned("initial")
-        if result.layout.size > MAX_STATES:
-            raise ModelError(too_many(result.layout.size))
+        result = recorder.returned("initial").at_most(MAX_STATES)
         values = result.drawn()
         write(stage, values)
         recorder.layout = result.layout
@@ -153,13 +151,7 @@ def _distributions(recorder: Recorder) -> Returned:
             "`observation` must return a distribution, such as Normal(x, sd), or a dict of them. To give a "
             "log-density yourself, define log_density(self, y, x, step) instead."
         )
-    return _within_limit(result)
-
-
-def _within_limit(result: Returned) -> Returned:
-    if result.layout.size > MAX_OBSERVED:
-        raise ModelError(too_many(result.layout.size))
-    return result
+    return result.at_most(MAX_OBSERVED)
 
 
 def _weigh_by_distribution(recorder: Recorder, given: Layout) -> tuple[Layout, list[int]]:
@@ -199,6 +191,7 @@ def draw_observation(recorder: Recorder) -> Layout:
     with recorder.stage("observation") as stage:
         with recorder.blaming(method):
             result = _distributions(recorder) if method == "observation" else recorder.returned(method, recorder.x())
-            write(stage, _within_limit(result).drawn(), recorder.layout.size)
-        stage.observed = (~operate("isnan", step_input("t"))).index  # always, and once for each step
+            write(stage, result.at_most(MAX_OBSERVED).drawn(), recorder.layout.size)
+        # This is always true. It reads `t` so that it has a value for each step.
+        stage.observed = (~operate("isnan", step_input("t"))).index
     return result.layout

@@ -163,7 +163,7 @@ def test_missing_components_drop_out_and_channels_match_by_name(backend, dtype):
     if backend == "g++":
         program = trace_filter(model, Signature(layout))
         states, constants = np.full((30, 1, 1), 0.5, dtype), program.constants({})
-        results = Built(program, dtype).run("observation", states, constants, lambda feed: flat[:, feed.position])[:, 0]
+        results = Built(program, dtype).run("observation", states, constants, lambda read: flat[:, read.position])[:, 0]
     else:
         results = cupf.ParticleFilter(model, 1, dtype=dtype, device=backend).run(layout.split(flat)).increments
     expected = [model.exact(layout.split(row)) for row in flat]

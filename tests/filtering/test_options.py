@@ -1,5 +1,6 @@
 """Bad keywords, sizes past the limits, and the progress bar."""
 
+import functools
 import subprocess
 import sys
 import tracemalloc
@@ -10,6 +11,7 @@ import pytest
 from support.checks import assert_same, now
 from support.kalman import random_system
 from support.models import WALK_Y, Walk
+from tqdm import tqdm
 
 import cupf
 from cupf.device.cuda import missing
@@ -37,7 +39,7 @@ from cupf.models import LinearGaussian
         ({"quantiles": [5, 95]}, "from 0 to 1"),
         ({"quantiles": [np.nan]}, "from 0 to 1"),
         ({"resampling": "sytematic"}, "'systematic', 'stratified', 'multinomial', 'residual'"),
-        ({"ess_threshold": 50}, "share of the particles"),
+        ({"ess_threshold": 50}, "fraction of n_particles"),
         ({"ess_threshold": np.nan}, "one finite number"),
         ({"dtype": "float16"}, "'float32', 'float64'"),
         ({"dtype": "real"}, "'float32', 'float64'"),
@@ -152,3 +154,9 @@ def test_the_progress_bar_shows_when_asked_or_once_someone_has_waited(
 def test_importing_cupf_loads_nothing_heavy():
     code = "import sys, cupf; print(*{'cupy', 'pandas', 'matplotlib', 'scipy.stats', 'tqdm'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+def test_asking_for_the_bar_overrules_tqdms_own_default(monkeypatch, capsys):
+    monkeypatch.setattr("cupf.progress._tqdm", lambda: functools.partial(tqdm, disable=True))  # as TQDM_DISABLE does
+    cupf.ParticleFilter(Walk(), 100, device="cpu").run(WALK_Y, progress=True)
+    assert "10/10" in capsys.readouterr().err

@@ -203,7 +203,7 @@ struct HierarchicalCdf {
     const CdfInterval tile = locate_tile<false>(ends, position);
     const real goal = below_one(quotient((real)(position - tile.begin), (real)(tile.end - tile.begin)));
     const real* sums = tile_cdf(tile.index);
-    u32 found = 0;
+    u32 found = 0;  // an offset among the chunks; the last line undoes `cdf_offset`
 #pragma unroll
     for (int half = TILE / 2; half; half /= 2)
       step_if_passed(found, cdf_offset(half), sums[found + cdf_offset(half - 1)], goal);

@@ -1,4 +1,4 @@
-"""A launch's memory: arrays on the GPU, one block of bytes that goes up to it, and one that comes down."""
+"""A launch's memory: arrays on the GPU, one buffer of bytes that goes up to it, and one that comes down."""
 
 import itertools
 import math
@@ -9,10 +9,10 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from cupf.device.cuda import Device
-from cupf.device.launch import ceil_div, set_fields
+from cupf.device.launch import ceil_div, set_fields, struct_type
 from cupf.device.memory import out_of_memory, require_memory
 from cupf.engines.base import FLOAT64, INT64, ArraySpecs, Settings, Span
-from cupf.engines.cuda.arguments import step_input_table
+from cupf.engines.cuda.kernel import ARGUMENTS_FILE
 from cupf.ir.program import Program
 from cupf.layout import Shape
 
@@ -35,12 +35,12 @@ class Allocator:
         try:
             return list(itertools.starmap(self._empty, specs))
         except MemoryError:
-            pass  # leaving this block lets go of the traceback, and so of what had been taken
+            pass  # leaving the handler lets go of the traceback, and so of what had been taken
         raise out_of_memory(n_bytes, *self._refusal)
 
 
-class Block:
-    """Named arrays laid end to end in one block of bytes. Each starts on a cache line."""
+class BufferLayout:
+    """Named arrays laid end to end in one buffer of bytes. Each starts on a cache line."""
 
     def __init__(self, specs: ArraySpecs) -> None:
         sizes = (128 * ceil_div(math.prod(shape) * dtype.itemsize, 128) for shape, dtype in specs.values())
@@ -48,7 +48,7 @@ class Block:
         self._arrays = [(name, *spec, start) for (name, spec), start in zip(specs.items(), starts, strict=True)]
 
     def addresses(self, at: int) -> dict[Any, int]:
-        """Of the arrays, if the block is at that address."""
+        """Of the arrays, if the buffer is at that address."""
         return {name: at + start for name, _, _, start in self._arrays}
 
     def views(self, host: np.ndarray) -> dict[Any, np.ndarray]:
@@ -60,21 +60,21 @@ def raw_bytes(size: int) -> tuple[Shape, np.dtype]:
 
 
 class PinnedPair:
-    """A block on the host, with views of its arrays, and the address of its twin on the GPU.
+    """A buffer on the host, with views of its arrays, and the address of its twin on the GPU.
 
     The host's is page-locked, from CuPy's pool: it copies at the bus's speed, and meets no page faults.
     """
 
-    def __init__(self, block: Block, twin: int) -> None:
+    def __init__(self, layout: BufferLayout, twin: int) -> None:
         import cupy
 
-        self.host = np.frombuffer(cupy.cuda.alloc_pinned_memory(block.size), np.uint8, block.size)
-        self.views = list(block.views(self.host).values())
+        self.host = np.frombuffer(cupy.cuda.alloc_pinned_memory(layout.size), np.uint8, layout.size)
+        self.views = list(layout.views(self.host).values())
         self.address, self._runtime = self.host.ctypes.data, cupy.cuda.runtime
         self._shift = twin - self.address
 
     def copy_up(self, stream: int, part: np.ndarray | None = None) -> None:
-        """Starts to copy the whole block, or a contiguous part of it."""
+        """Starts to copy the whole buffer, or a contiguous part of it."""
         at, size = (self.address, self.host.size) if part is None else (part.ctypes.data, part.nbytes)
         self._runtime.memcpyAsync(at + self._shift, at, size, self._runtime.memcpyHostToDevice, stream)
 
@@ -112,7 +112,7 @@ def _follows(array: np.ndarray, last: np.ndarray) -> bool:
 
 
 class Upload:
-    """Where a span's values lie in the block that goes up. A table at its end tells the kernel of the step inputs."""
+    """Where a span's values lie in the buffer that goes up. A table at its end tells the kernel of the step inputs."""
 
     def __init__(self, program: Program, span: Span, values: list[np.ndarray], y: Any = None) -> None:
         """With `y`, the span's step inputs of that kind are None, and the kernel reads them from `y` itself."""
@@ -125,25 +125,22 @@ class Upload:
                 raw_bytes(0) if array is None else (array.shape, _FLOAT32 if array.dtype == _FLOAT32 else FLOAT64)
             )
 
-        offsets = Block(specs).addresses(0)
+        offsets = BufferLayout(specs).addresses(0)
         columns = (entry for k, array in enumerate(arrays) for entry in _columns(array, specs[k][1], offsets[k]))
         entries = []
         for name, stage in program.stages.items():
             for each in stage.step_inputs:
                 entry = next(columns) if name in span.step_inputs else {}  # a stage that does not run reads nothing
                 if entry is None:
-                    entry = {
-                        "in_given_y": True,
-                        "offset": each.position * y.itemsize,
-                        "filter_stride": _filter_stride(y),
-                    }
+                    entry = dict(in_given_y=True, offset=each.position * y.itemsize, filter_stride=_filter_stride(y))
                 entries.append(entry)
-        self.table = step_input_table(entries)
-        self.block = Block(specs | {"step_inputs": raw_bytes(self.table.size)})
+        struct = struct_type(ARGUMENTS_FILE, "StepInput")
+        self.table = np.frombuffer(b"".join(bytes(struct(**entry)) for entry in entries), np.uint8)
+        self.layout = BufferLayout(specs | {"step_inputs": raw_bytes(self.table.size)})
 
     def describe(self, span: Any, at: int) -> None:
-        """Sets the fields of the kernel's `Span`, for the block at that address on the GPU."""
-        named = {name: address for name, address in self.block.addresses(at).items() if isinstance(name, str)}
+        """Sets the fields of the kernel's `Span`, for the buffer at that address on the GPU."""
+        named = {name: address for name, address in self.layout.addresses(at).items() if isinstance(name, str)}
         set_fields(span, upload=at, **named, **self._fields)
 
 

@@ -1,19 +1,41 @@
-"""One compiled filter kernel, with the shape of its launch and the scratch memory that it needs."""
+"""One compiled filter kernel, with its arguments, the shape of its launch and its scratch memory."""
 
 import math
 from typing import Any
 
+import numpy as np
+
 from cupf.device.cuda import device_info
-from cupf.device.launch import ceil_div, set_fields
+from cupf.device.launch import by_value, ceil_div, set_fields, struct_type
 from cupf.device.sources import compile_kernel
 from cupf.engines.base import Settings
-from cupf.engines.codegen import model_source
-from cupf.engines.cuda.arguments import Arguments
+from cupf.engines.codegen import model_source, real_type
 from cupf.engines.cuda.tuning import choose_config, choose_teams, filter_source
 from cupf.ir.program import Program
 
-_STEP_BYTES = 16  # of a `Step` in step_values.cuh
+ARGUMENTS_FILE = "filter/arguments.cuh"  # it lists and explains their fields
+_STEP_BYTES = 16  # of a `Step` in step_values.cuh, with its padding
 _COUNTER_BYTES = 128  # of a team's counter in tiled/team.cuh
+
+
+class Arguments:
+    """The kernel's one argument. Each attribute is the struct of that name, and keeps its values between launches."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.whole = whole = struct_type(ARGUMENTS_FILE, "Arguments", real=real_type(dtype))()
+        self.sizes, self.span, self.state, self.given = whole.sizes, whole.span, whole.state, whole.given
+        self.results, self.history, self.scratch = whole.results, whole.history, whole.scratch
+        # ctypes makes a new object whenever it is asked for an array or a struct, which would show in `advance`.
+        self.particles, self.log_weights = self.state.particles, self.state.log_weights
+        self.by_value = (by_value(whole),)
+        self._key: int | None = None
+
+    def set_key(self, key: int) -> None:
+        """The key of each of Philox's ten rounds, as `round_key` in cuda/math/random.cuh gives them."""
+        if key != self._key:
+            high, low = divmod(key, 2**32)
+            halves = (((high + k * 0xBB67AE85) % 2**32, (low + k * 0x9E3779B9) % 2**32) for k in range(10))
+            self.whole.keys.of, self._key = tuple(upper << 32 | lower for upper, lower in halves), key
 
 
 class FilterKernel:

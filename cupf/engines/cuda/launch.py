@@ -7,22 +7,22 @@ import numpy as np
 from cupf.device.launch import set_fields
 from cupf.engines import base
 from cupf.engines.base import FLOAT64, INT64, FilterState, Given, Span, StepResults
-from cupf.engines.cuda.buffers import Allocator, Block, PinnedPair, Upload, raw_bytes, values_of
+from cupf.engines.cuda.buffers import Allocator, BufferLayout, PinnedPair, Upload, raw_bytes, values_of
 from cupf.engines.cuda.kernel import FilterKernel
-from cupf.engines.cuda.overlap import SubBatches
+from cupf.engines.cuda.sub_batches import SubBatches
 
-_COPIED_BYTES = 1 << 16  # larger results stay in the page-locked block that they arrive in
+_COPIED_BYTES = 1 << 16  # larger results stay in the page-locked buffer that they arrive in
 _DIRECT_BYTES = 1 << 12  # of one step's results, which the kernel writes to the host sooner than a copy would start
 _SINGLE_STEP_BYTES = 1 << 20  # of a state whose single step costs less than the host's work for it
 
 
 class _Launch:
-    """One block of the GPU's memory, and the kernel's arguments, which point into it."""
+    """One buffer of the GPU's memory, and the kernel's arguments, which point into it."""
 
     def __init__(
         self, kernel: FilterKernel, allocator: Allocator, span: Span, upload: Upload, more: dict[str, int]
     ) -> None:
-        """`more` gives the bytes of any further parts of the block, whose addresses are then in `_at`."""
+        """`more` gives the bytes of any further parts of the buffer, whose addresses are then in `_at`."""
         import cupy
 
         self._cuda, self._kernel, self._allocator = cupy.cuda, kernel, allocator
@@ -30,10 +30,10 @@ class _Launch:
         self._state_specs, self._state_bytes = list(specs.values()), base.count_bytes(specs)
         stride = kernel.step_table_bytes(len(span.substeps) - 1, int(span.substeps[-1]))
         scratch = kernel.scratch_bytes()
-        sizes = {"upload": upload.block.size, "step_tables": kernel.settings.n_filters * stride, **scratch, **more}
-        block = Block({name: raw_bytes(size) for name, size in sizes.items()})
-        self.size, (self._memory,) = block.size, allocator.take([raw_bytes(block.size)], block.size)
-        self._at = block.addresses(self._memory.data.ptr)
+        sizes = {"upload": upload.layout.size, "step_tables": kernel.settings.n_filters * stride, **scratch, **more}
+        layout = BufferLayout({name: raw_bytes(size) for name, size in sizes.items()})
+        self.size, (self._memory,) = layout.size, allocator.take([raw_bytes(layout.size)], layout.size)
+        self._at = layout.addresses(self._memory.data.ptr)
         self._arguments = kernel.new_arguments({name: self._at[name] for name in scratch})
         upload.describe(self._arguments.span, self._at["upload"])
         set_fields(self._arguments.span, step_tables=self._at["step_tables"], step_table_bytes=stride)
@@ -44,12 +44,12 @@ class SpanLaunch(_Launch):
 
     def __init__(self, kernel: FilterKernel, allocator: Allocator, span: Span, values: list[np.ndarray]) -> None:
         program, settings, self._steps = kernel.program, kernel.settings, len(span.substeps) - 1
-        upload, self._results = Upload(program, span, values), _results_block(kernel, self._steps)
+        upload, self._results = Upload(program, span, values), _results_layout(kernel, self._steps)
         super().__init__(kernel, allocator, span, upload, {"results": self._results.size})
         self._history = base.history_specs(settings, program.n_states, self._steps)
-        self._upload = PinnedPair(upload.block, self._at["upload"])
+        self._upload = PinnedPair(upload.layout, self._at["upload"])
         self._upload.views[-1][...] = upload.table
-        self._sub_batches = SubBatches(kernel, self._arguments, upload.block.size + self._results.size)
+        self._sub_batches = SubBatches(kernel, self._arguments, upload.layout.size + self._results.size)
         self._streams = [stream.ptr for stream in self._sub_batches.streams]
         self._host_buffer = self._new_download() if self._results.size <= _COPIED_BYTES else None
         self._single_step = self._steps == 1 and not settings.history and self._state_bytes <= _SINGLE_STEP_BYTES
@@ -83,11 +83,11 @@ class SpanLaunch(_Launch):
             if span.overlap:
                 span.overlap()
         finally:
-            # The host's blocks must outlive the copies, even on Ctrl-C, which could cut a loop short but not this.
+            # The host's buffers must outlive the copies, even on Ctrl-C, which could cut a loop short but not this.
             list(map(self._cuda.runtime.streamSynchronize, (stream.ptr, *self._streams)))
         if self._host_buffer:
             kept[...] = download.host
-        else:  # whoever keeps only a likelihood must not keep the large block
+        if not self._direct:  # whoever keeps only a likelihood must not keep all the results
             state = state._replace(log_likelihood=log_likelihood.copy())
             results = results._replace(log_likelihood=results.log_likelihood.copy())
         if results.dropped is not None:
@@ -133,12 +133,12 @@ class SpanLaunch(_Launch):
             download.copy_down(stream.ptr)
 
 
-def _results_block(kernel: FilterKernel, steps: int) -> Block:
+def _results_layout(kernel: FilterKernel, steps: int) -> BufferLayout:
     """An array for each field of the kernel's `Results` that it writes."""
     specs, filters = base.result_specs(kernel.settings, kernel.program.n_features, steps), (kernel.settings.n_filters,)
     if "dropped" in specs:
         specs["dropped"] = specs["dropped"][0], np.dtype(np.int32)
-    return Block(specs | {"running_log_likelihood": (filters, FLOAT64), "steps_done": (filters, INT64)})
+    return BufferLayout(specs | {"running_log_likelihood": (filters, FLOAT64), "steps_done": (filters, INT64)})
 
 
 def _with_failures(state: FilterState, results: StepResults, first_step: int, done: np.ndarray) -> FilterState:
@@ -179,8 +179,8 @@ class AdvanceLaunch(_Launch):
         super().__init__(kernel, allocator, span, upload, {"nan_at": 8 * settings.n_filters, "moved": moved})
         self._arguments.results.nan_at, self._arguments.particles[0] = self._at["nan_at"], self._at["moved"]
 
-        host = np.empty(upload.block.size, np.uint8)  # not page-locked, so the copy has left it by the time it returns
-        for view, value in zip(upload.block.views(host).values(), [*values, upload.table], strict=True):
+        host = np.empty(upload.layout.size, np.uint8)  # not page-locked, so the copy has left it by the time it returns
+        for view, value in zip(upload.layout.views(host).values(), [*values, upload.table], strict=True):
             if value is not None:
                 view[...] = value
         runtime, stream = self._cuda.runtime, self._cuda.get_current_stream()

@@ -56,7 +56,7 @@ class NumpyEngine:
         step_values = self._prepare(span.step_inputs, constants)
         for filters in self._groups():
             group = _Group(self, step_values, filters, state.particles, state.streams)
-            group.filter(_select(state, filters), span, starting, _select(results, filters))
+            group.filter(base.rows_of(state, filters), span, starting, base.rows_of(results, filters))
             state.streams[filters] = self._generators.streams(len(group.generators))
         return state, results
 
@@ -213,8 +213,3 @@ class _Group:
 
 def _columns(array: np.ndarray) -> Columns:
     return [np.ascontiguousarray(array[..., k]) for k in range(array.shape[-1])]
-
-
-def _select(arrays: Any, filters: slice) -> Any:
-    """A FilterState or StepResults of views."""
-    return arrays._make(None if array is None else array[filters] for array in arrays)

@@ -70,8 +70,9 @@ class Smoother:
         at = 0 if options.batch is None else slice(None)
         states, mean, var = (program.layout.split(flat[at]) for flat in (paths, *_moments(paths, program.angles)))
         return Smoothed(
-            states, mean, var, distinct[at], "ancestors" if density is None else "backward", log_likelihood[at],
-            failed_at[at], series.times, self._seed, self._device.name, series.index, program.layout.labels,
+            states=states, mean=mean, var=var, distinct=distinct[at], state_names=program.layout.labels,
+            method="ancestors" if density is None else "backward", seed=self._seed, device=self._device.name,
+            log_likelihood=log_likelihood[at], failed_at=failed_at[at], times=series.times, index=series.index,
         )  # fmt: skip
 
     def _trace_density(self, signature: Signature) -> Program | None:
@@ -83,7 +84,7 @@ class Smoother:
                 raise NoDensity(f"{error}\nOr smooth with method='ancestors', which needs no density.") from None
             return None
 
-    def _n_options(self, density: Program | None) -> int:
+    def _n_choices(self, density: Program | None) -> int:
         """The particles among which a path chooses at each step: its parent, and any candidates."""
         return 1 if density is None else 1 + self._n_candidates
 
@@ -93,18 +94,15 @@ class Smoother:
         what = f"The history of {settings.n_filters * settings.n_particles:,} particles over {n_steps:,} steps"
         require_memory(history, what, "Use fewer particles or steps.", self._device)
         state = n_states * settings.dtype.itemsize
-        on_host = n_paths * (settings.n_filters * n_steps * state + self._n_options(density) * (4 * state + 48))
+        on_host = n_paths * (settings.n_filters * n_steps * state + self._n_choices(density) * (4 * state + 48))
         on_host += history if self._device.index is None else 0
         require_memory(on_host, f"Smoothing {n_paths:,} path(s) of {n_steps:,} steps", "Ask for fewer paths.")
 
     def _walk_back(self, history: DeviceHistory, density: Program | None, series: Series) -> Iterator[tuple]:
         """A few filters at a time: their slice, and what `walk_back` gives for each step."""
         settings, key = self._options.settings, seeds.key(self._seed, *SMOOTHING)
-        fitting = (
-            _GROUP_CANDIDATES // (self._n_paths * self._n_options(density)),
-            _GROUP_PARTICLES // settings.n_particles,
-        )
-        group = max(min(*fitting, MOST_FILTERS), 1)
+        by_candidates = _GROUP_CANDIDATES // (self._n_paths * self._n_choices(density))
+        group = max(min(by_candidates, _GROUP_PARTICLES // settings.n_particles, MOST_FILTERS), 1)
         for start in range(0, settings.n_filters, group):
             filters, transition = slice(start, min(start + group, settings.n_filters)), None
             if density is not None:

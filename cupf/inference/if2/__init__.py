@@ -11,16 +11,23 @@ import numpy as np
 from cupf.checks import whole_number
 from cupf.data.coerce import finite_number
 from cupf.device.memory import require_memory
-from cupf.engines.base import MEAN, count_bytes, state_specs
+from cupf.engines.base import MEAN, count_bytes, rows_of, state_specs
 from cupf.errors import ModelError
 from cupf.filtering.options import read_options, read_varied, varied_of
-from cupf.inference.if2.iteration import If2Trace, Perturbation, Swarms, initial_swarms, iterate
+from cupf.inference.if2.iteration import Iterations, Perturbation, Swarms, initial_swarms, iterate
 from cupf.inference.if2.perturbation import perturbed
 from cupf.inference.if2.result import Maximum
-from cupf.inference.likelihood import NAN_CAUSES, Likelihood, device_used, joined, on_shards, rows_of, shard_likelihood
-from cupf.inference.loop import MAX_ITERATIONS, run_rounds
-from cupf.inference.problem import Problem, check_other_keywords, read_problem
-from cupf.inference.starts import Default, count_runs, find_origins, read_init
+from cupf.inference.likelihood import NAN_CAUSES, Likelihood, device_used, joined, on_shards, shard_likelihood
+from cupf.inference.loop import MAX_ITERATIONS, fit_fields, run_rounds
+from cupf.inference.problem import (
+    Default,
+    Problem,
+    check_other_keywords,
+    count_runs,
+    find_origins,
+    read_init,
+    read_problem,
+)
 from cupf.inference.transforms import Parameters, like_attribute
 from cupf.parallel import run_tasks
 from cupf.results.pooling import pool
@@ -43,7 +50,7 @@ class _State(NamedTuple):
     """Never changed, so a fit can be resumed any number of times."""
 
     swarms: Swarms
-    blocks: tuple[If2Trace, ...] = ()
+    blocks: tuple[Iterations, ...] = ()
     done: int = 0
 
 
@@ -123,7 +130,7 @@ def _read_perturbation(rw_sd: Any, cooling: Any, parameters: Parameters) -> Pert
     if not (np.isfinite(sd) & (sd >= 0)).all():
         raise ValueError(f"rw_sd is {rw_sd!r}. Pass finite sizes from 0 up, such as 0.02.")
     if not 0 < (kept := finite_number(cooling, "cooling")) <= 1:
-        raise ValueError(f"cooling is {kept}. Pass the share of rw_sd left after 50 iterations: above 0, up to 1.")
+        raise ValueError(f"cooling is {kept}. Pass the fraction of rw_sd left after 50 iterations: above 0, up to 1.")
     return Perturbation(sd, kept)
 
 
@@ -160,12 +167,12 @@ def _run(task: _Task, state: _State, total: int, executor: Any, progress: bool |
     for message in _diagnose(log_likelihoods, state.done if interrupted else None):
         warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
     fitted = {name: each[best].copy() if each.ndim > 1 else float(each[best]) for name, each in estimates.items()}
+    resume = functools.partial(_resume, task, state._replace(blocks=(trace,)))
     return Maximum(
-        interrupted, problem.series.times.copy(), problem.series.index, problem.seed, device,
-        functools.partial(_resume, task, state._replace(blocks=(trace,))),
-        with_values(problem.options.model, fitted), float(log_likelihoods[best]), float(errors[best]), best,
-        estimates, log_likelihoods, errors,
-        parameters.values(trace.centre), trace.log_likelihood.copy(), trace.invalid.sum(axis=1),
+        **fit_fields(problem, device, interrupted, resume), model=with_values(problem.options.model, fitted),
+        log_likelihood=float(log_likelihoods[best]), standard_error=float(errors[best]), best=best,
+        estimates=estimates, log_likelihoods=log_likelihoods, standard_errors=errors, invalid=trace.invalid.sum(axis=1),
+        traces=parameters.values(trace.centre), log_likelihood_trace=trace.log_likelihood.copy(),
     )  # fmt: skip
 
 
@@ -181,11 +188,11 @@ def _advance(task: _Task, shards: list[Likelihood], executor: Any, state: _State
     return _State(swarms, (*state.blocks, trace), stop)
 
 
-def _no_start_fits(problem: Problem, centre: np.ndarray, first: If2Trace) -> ValueError:
+def _no_start_fits(problem: Problem, centre: np.ndarray, first: Iterations) -> ValueError:
     start = problem.parameters.describe(problem.parameters.constrained(centre)[0])
     message = (
         f"The likelihood is zero at every start. At start 0, with {start}, no particle fits the observation at "
-        f"{problem.step_and_time(int(first.failed_at))}."
+        f"{problem.series.step_and_time(int(first.failed_at))}."
     )
     if first.invalid:
         return ModelError(f"{message} The model gives NaN there. {NAN_CAUSES}")

@@ -35,7 +35,7 @@ class Swarms(NamedTuple):
     log_base: np.ndarray  # (S,) of the engine that wrote them
 
 
-class If2Trace(NamedTuple):
+class Iterations(NamedTuple):
     """What each of n iterations gave."""
 
     centre: np.ndarray  # (S, n, d)
@@ -52,7 +52,7 @@ def initial_swarms(centre: np.ndarray) -> Swarms:
 
 def iterate(
     likelihood: Likelihood, perturbation: Perturbation, fixed: dict[Any, np.ndarray], swarms: Swarms, iterations: range
-) -> tuple[Swarms, If2Trace]:
+) -> tuple[Swarms, Iterations]:
     """The particles stay on the device from one iteration to the next."""
     compiled, centre, alive, steps = likelihood.compiled[0], swarms.centre, swarms.alive, []
     arrays = _on_device(compiled, swarms) if iterations.start else None
@@ -66,7 +66,7 @@ def iterate(
         failed_at = np.where(state.failed_at < 0, -1, state.failed_at - (iteration > 0))  # a restart counts from 1
         steps.append((centre, state.log_likelihood, nans.lost, failed_at))
     assert arrays is not None
-    trace = If2Trace._make(np.stack(each, axis=1) for each in zip(*steps, strict=True))
+    trace = Iterations._make(np.stack(each, axis=1) for each in zip(*steps, strict=True))
     return Swarms(
         centre, alive, to_host(arrays[0]), to_host(arrays[1]), np.full(len(alive), compiled.engine.log_base)
     ), trace

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cupf.inference.loop import Fit
-from cupf.results.fit_plots import plot_climb
+from cupf.results.fit_plots import plot_iterations
 from cupf.results.frames import frame
 from cupf.results.labels import Labelled, labelled
 from cupf.results.tables import Summary
@@ -38,11 +38,11 @@ class Maximum(Fit):
 
     def plot(self, names: Any = None) -> Any:
         """Plots every start's log-likelihood, and its attributes in `names`, by iteration. Returns the Axes."""
-        return plot_climb(self.log_likelihood_trace, self.traces, self.best, names)
+        return plot_iterations(self.log_likelihood_trace, self.traces, self.best, names)
 
     def _columns(self) -> Labelled:
-        judged = [("log_likelihood", self.log_likelihoods), ("standard_error", self.standard_errors)]
-        return judged + labelled(self.estimates, 1)
+        evaluated = [("log_likelihood", self.log_likelihoods), ("standard_error", self.standard_errors)]
+        return evaluated + labelled(self.estimates, 1)
 
     def __repr__(self) -> str:
         starts, iterations = self.log_likelihood_trace.shape

@@ -9,17 +9,26 @@ import numpy as np
 
 from cupf.checks import whole_number
 from cupf.device.memory import require_memory
+from cupf.engines.base import rows_of
 from cupf.errors import ModelError
 from cupf.filtering.options import read_options
-from cupf.inference.likelihood import Estimates, Likelihood, device_used, joined, on_shards, rows_of, shard_likelihood
-from cupf.inference.loop import MAX_ITERATIONS, run_rounds
+from cupf.inference.likelihood import Estimates, Likelihood, device_used, joined, on_shards, shard_likelihood
+from cupf.inference.loop import MAX_ITERATIONS, fit_fields, run_rounds
 from cupf.inference.pmmh.diagnostics import diagnose
 from cupf.inference.pmmh.result import Posterior
 from cupf.inference.pmmh.step import Chains, Steps, take_steps
 from cupf.inference.pmmh.warmup import Proposal, adapt, window_at
 from cupf.inference.priors import Priors
-from cupf.inference.problem import Problem, check_other_keywords, read_problem
-from cupf.inference.starts import Default, Origins, count_runs, find_origins, read_init
+from cupf.inference.problem import (
+    Default,
+    Origins,
+    Problem,
+    check_other_keywords,
+    count_runs,
+    find_origins,
+    read_init,
+    read_problem,
+)
 from cupf.parallel import run_tasks
 from cupf.seeds import SCATTERING, STARTING
 from cupf.tracer.attributes import snapshot
@@ -136,12 +145,12 @@ class _Sampler:
         problem, n_draws = self.problem, kept.accepted.shape[1]
         for message in diagnose(problem, kept, noise, total - state.done if interrupted else None):
             warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
+        resume = functools.partial(_resume, problem, self.priors, self.warmup, state)
         return Posterior(
-            interrupted, problem.series.times.copy(), problem.series.index, problem.seed, self.device,
-            functools.partial(_resume, problem, self.priors, self.warmup, state),
-            problem.parameters.values(kept.unconstrained), kept.log_likelihood.copy(), kept.accepted.copy(),
-            kept.accepted.sum(axis=1) / (n_draws or math.nan), steps.invalid.sum(axis=1), state.relocated, noise,
-            problem.parameters.labels,
+            **fit_fields(problem, self.device, interrupted, resume), labels=problem.parameters.labels,
+            draws=problem.parameters.values(kept.unconstrained), log_likelihoods=kept.log_likelihood.copy(),
+            accepted=kept.accepted.copy(), acceptance=kept.accepted.sum(axis=1) / (n_draws or math.nan),
+            invalid=steps.invalid.sum(axis=1), relocated=state.relocated, noise=noise,
         )  # fmt: skip
 
     def _advance(self, state: _State, stop: int) -> _State:
@@ -171,13 +180,13 @@ class _Sampler:
         start = f"Chain {which} starts at {parameters.describe(parameters.constrained(chain.unconstrained[None])[0])}"
         if chain.log_prior == -np.inf:
             return ValueError(f"{start}, outside its prior: the density there is zero. Start elsewhere, with init.")
-        where = f"at {self.problem.step_and_time(estimate.nan_at if estimate.nan_at >= 0 else estimate.failed_at)}"
+        where = self.problem.series.step_and_time(estimate.nan_at if estimate.nan_at >= 0 else estimate.failed_at)
         if estimate.nan_at >= 0:
             return ModelError(
-                f"{start}, where the model gives a NaN {where}. Start elsewhere, with init, or run a ParticleFilter "
-                "with those values to see the likely causes."
+                f"{start}, where the model gives a NaN at {where}. Start elsewhere, with init, or run a "
+                "ParticleFilter with those values to see the likely causes."
             )
         return ValueError(
-            f"{start}, where the likelihood is zero: no particle fits the observation {where}. Start elsewhere, with "
-            "init or the model's values, or use more particles."
+            f"{start}, where the likelihood is zero: no particle fits the observation at {where}. Start elsewhere, "
+            "with init or the model's values, or use more particles."
         )

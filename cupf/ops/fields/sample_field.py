@@ -35,7 +35,7 @@ def sample_field(
         field=field, voxels=voxels, condition=condition, previous=previous
     )
     _check_shapes(field, voxels, condition, previous)
-    stream = key(checked_seed(seed), DRAWING)
+    draw_key = key(checked_seed(seed), DRAWING)
     with device_of(field):
         voxels = as_indices(voxels, "voxels")
         if condition is not None:  # float32 holds booleans exactly, and spares a float32 field float64 sums
@@ -43,8 +43,8 @@ def sample_field(
         if previous is not None:
             previous = as_indices(previous, "previous")
         if xp is np:
-            return _on_cpu(field, voxels, condition, previous, stream)
-        return _on_gpu(xp, as_float(field, "field"), voxels, condition, previous, stream)
+            return _on_cpu(field, voxels, condition, previous, draw_key)
+        return _on_gpu(xp, as_float(field, "field"), voxels, condition, previous, draw_key)
 
 
 def _check_shapes(field: Array, voxels: Array, condition: Array, previous: Array) -> None:
@@ -72,9 +72,9 @@ def _check_values(field: Array, voxels: Array, condition: Array, previous: Array
         refuse_entries(bad, condition, "condition", "Its entries must be finite and not negative.")
 
 
-def _on_cpu(field: np.ndarray, voxels: np.ndarray, condition: Array, previous: Array, stream: int) -> np.ndarray:
+def _on_cpu(field: np.ndarray, voxels: np.ndarray, condition: Array, previous: Array, draw_key: int) -> np.ndarray:
     _check_values(field, voxels, condition, previous)
-    generator = np.random.default_rng(stream)
+    generator = np.random.default_rng(draw_key)
     steps = voxels if voxels.ndim == 3 else voxels[None]
     draws = np.full(steps.shape[:2], -1, np.int64)
     for places, drawn in zip(steps, draws, strict=True):
@@ -97,7 +97,7 @@ def _running_sums(field: np.ndarray, voxels: np.ndarray, factors: np.ndarray | f
     return running
 
 
-def _on_gpu(cupy: ModuleType, field: Array, voxels: Array, condition: Array, previous: Array, stream: int) -> Array:
+def _on_gpu(cupy: ModuleType, field: Array, voxels: Array, condition: Array, previous: Array, draw_key: int) -> Array:
     faults = cleared_faults()
     rows = None if condition is None else _condition_rows(cupy, condition, faults.address)
     factors = field.dtype if rows is None else rows.dtype
@@ -107,7 +107,7 @@ def _on_gpu(cupy: ModuleType, field: Array, voxels: Array, condition: Array, pre
     draws = cupy.empty(voxels.shape[:-1], np.int64)
     given = (field, field_layout(field), rows, cupy.ascontiguousarray(voxels), before, steps, walkers)
     run = kernel("ops/sample_field.cu", name, field.data.device_id)
-    run(grid(walkers), BLOCK, (*given, np.uint64(stream), draws, faults.address))
+    run(grid(walkers), BLOCK, (*given, np.uint64(draw_key), draws, faults.address))
     bad_argument, bad_voxel = faults.wait()
     if bad_argument:
         _check_values(field, voxels, condition, previous)

@@ -10,8 +10,7 @@ from cupf.checks import integer, real_number
 from cupf.device.arrays import Array, device_of
 from cupf.ops.arguments import as_float, float_dtype, on_one_device, refuse_entries, require_array
 from cupf.ops.fields.draws import check_field
-from cupf.ops.fields.tracks import Tracks
-from cupf.ops.fields.walks import Walk, walk_on_cpu, walk_on_gpu
+from cupf.ops.fields.walks import Tracks, Walk, walk_on_cpu, walk_on_gpu
 from cupf.seeds import TRACKING, checked_seed, key
 
 _COSINE_SLACK = 1e-6  # lets in a direction at exactly max_angle, however its cosine is rounded

@@ -1,18 +1,49 @@
-"""The walk that `track` describes, on the CPU and on the GPU."""
+"""The walk that `track` describes, on the CPU and on the GPU, and its result."""
 
+import functools
 import itertools
+import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
 
 import numpy as np
 
-from cupf.device.arrays import Array
+from cupf.device.arrays import Array, to_host
 from cupf.device.launch import by_value, set_fields, struct_type
 from cupf.device.sources import kernel, template
 from cupf.ops.arguments import as_float, float_dtype
 from cupf.ops.faults import cleared_faults
 from cupf.ops.fields.draws import BLOCK, batches, draw_rows, field_layout, grid, not_finite, raise_fault
-from cupf.ops.fields.tracks import Tracks
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tracks:
+    """The walkers' paths, on the field's device. `tracks[n]` is walker n's `(lengths[n] + 1, 3)` points."""
+
+    lengths: Array  # (N,) int64: the steps that each walker took
+    points: Array  # (lengths.sum() + N, 3) float64: one walker after another, each from its start
+    visits: Array  # (X, Y, Z) int64: the points that lie nearest to each voxel, starts included
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, walker: int) -> Array:
+        walker = operator.index(to_host(walker))
+        if not -len(self) <= walker < len(self):
+            raise IndexError(f"There is no track {walker}: there are {len(self)}.")
+        walker %= len(self)
+        return self.points[int(self._edges[walker]) : int(self._edges[walker + 1])]
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[walker] for walker in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<Tracks: {len(self)} walkers, {len(self.points)} points>"
+
+    @functools.cached_property
+    def _edges(self) -> np.ndarray:
+        return np.concatenate([[0], np.cumsum(to_host(self.lengths) + 1)])
 
 
 @dataclass(frozen=True)
@@ -79,7 +110,7 @@ def _draw(walk: Walk, positions: np.ndarray, headings: np.ndarray, uniforms: np.
 
 
 def _values_at(walk: Walk, positions: np.ndarray) -> np.ndarray:
-    """The field's `(N, K)` values. Edges clamp, and a voxel that has no share in a value is not read."""
+    """The field's `(N, K)` values. Edges clamp, and a voxel that has no weight in a value is not read."""
     dtype = float_dtype(walk.field.dtype, "field")
     inside = np.clip(positions, 0, np.array(walk.field.shape[:3]) - 1)
     nearest = np.rint(inside).astype(np.intp)
@@ -87,9 +118,9 @@ def _values_at(walk: Walk, positions: np.ndarray) -> np.ndarray:
         below, above = np.floor(inside).astype(np.intp), np.ceil(inside).astype(np.intp)
         values = np.zeros((len(positions), walk.field.shape[3]), dtype)
         for corner in itertools.product((False, True), repeat=3):
-            share = np.where(corner, inside - below, 1 - (inside - below)).prod(axis=1, keepdims=True)
+            weight = np.where(corner, inside - below, 1 - (inside - below)).prod(axis=1, keepdims=True)
             with np.errstate(over="ignore", invalid="ignore"):
-                values += share.astype(dtype) * walk.field[tuple(np.where(corner, above, below).T)]
+                values += weight.astype(dtype) * walk.field[tuple(np.where(corner, above, below).T)]
     else:
         values = walk.field[tuple(nearest.T)].astype(dtype, copy=False)
     finite = np.isfinite(values).all(axis=1)

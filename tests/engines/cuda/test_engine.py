@@ -11,7 +11,7 @@ from support.models import WALK_Y, BoxedWalk, Walk
 
 import cupf
 from cupf.device.cuda import device_info
-from cupf.engines.cuda import overlap
+from cupf.engines.cuda import sub_batches
 
 SYSTEM = random_system(3, states=6)
 
@@ -176,11 +176,11 @@ def test_a_batch_launched_as_sub_batches_gives_the_same_bits(cupy, monkeypatch):
         return [*(getattr(last, name) for name in names), last.history.ancestors, pf.particles.get()]
 
     at_once, launched = results(), []
-    monkeypatch.setattr(overlap, "_SUB_BATCH_BYTES", 1)
-    monkeypatch.setattr(overlap, "_SPLIT_BYTES", 8 * batch)
-    start = overlap.SubBatches.start
+    monkeypatch.setattr(sub_batches, "_SUB_BATCH_BYTES", 1)
+    monkeypatch.setattr(sub_batches, "_SPLIT_BYTES", 8 * batch)
+    start = sub_batches.SubBatches.start
     monkeypatch.setattr(
-        overlap.SubBatches, "start", lambda self, *given: (launched.append(len(self.streams)), start(self, *given))
+        sub_batches.SubBatches, "start", lambda self, *given: (launched.append(len(self.streams)), start(self, *given))
     )
     for whole, cut in zip(at_once, results(), strict=True):
         assert np.array_equal(whole, cut, equal_nan=True)
@@ -209,7 +209,7 @@ def test_an_infinite_value_in_a_large_y_is_refused_and_changes_nothing(
     cupy, monkeypatch, shorten_spans, where, batch, longest_span
 ):
     monkeypatch.setattr("cupf.data.observations._MANY", 4)
-    monkeypatch.setattr(overlap, "_SUB_BATCH_BYTES", 1)
+    monkeypatch.setattr(sub_batches, "_SUB_BATCH_BYTES", 1)
     shorten_spans(longest_span)
     y = np.zeros((batch, 3))
     y[-1, 2] = np.inf
@@ -281,3 +281,9 @@ def test_the_likelihood_is_unbiased_at_2_to_the_24_particles_in_float32():
     pf = cupf.ParticleFilter(model, 2**24, batch=32, seed=1, dtype="float32", record=(), ess_threshold=1, device="cuda")
     ratio = np.exp(pf.run(y).log_likelihood - kalman_filter(y, **model.system()).log_likelihood)
     assert abs(ratio.mean() - 1) < 4 * ratio.std() / np.sqrt(ratio.size) < 0.004
+
+
+@pytest.mark.parametrize("steps", [100, 1000])
+def test_a_kept_likelihood_does_not_keep_the_other_results(cupy, steps):
+    kept = cupf.ParticleFilter(Walk(), 33, batch=3, seed=1, device="cuda").run(np.zeros(steps)).log_likelihood
+    assert (kept if kept.base is None else kept.base).nbytes == 3 * 8

@@ -1,4 +1,4 @@
-"""cuda/random.cuh, built with g++ and on the GPU."""
+"""cuda/math/random.cuh, built with g++ and on the GPU."""
 
 import numpy as np
 import pytest

@@ -54,7 +54,7 @@ def test_the_kernels_compile_and_fit_shared_memory(name, architecture):
 
 
 @pytest.mark.parametrize("n_particles", [1, 33, 1024, 1025, 4097, 2**20, 2**20 + 1, 2**30])
-def test_a_plan_covers_every_particle_with_no_empty_part(n_particles):
+def test_a_config_covers_every_particle_with_no_empty_part(n_particles):
     config = choose_config(linear(4), Settings(1, n_particles, FLOAT32, moments=2), 2**17)
     tile = config.threads * config.items
     assert (config.tiles - 1) * tile < n_particles <= config.tiles * tile

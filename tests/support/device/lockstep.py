@@ -16,7 +16,7 @@ import pytest
 
 from cupf.device import cuda as device
 from cupf.device import sources
-from cupf.engines.cuda import overlap
+from cupf.engines.cuda import sub_batches
 from support.device.compilers import host_library
 
 PLACES = ["numpy", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -122,7 +122,7 @@ class _CuPy:
 
 
 def _forget_devices():
-    for cached in (device.missing, device.device_info, sources.compile_kernel, sources.kernel, overlap._streams):
+    for cached in (device.missing, device.device_info, sources.compile_kernel, sources.kernel, sub_batches._streams):
         cached.cache_clear()
 
 

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from cupf.device.cuda import device_info
-from cupf.engines.cuda.arguments import Arguments
 from cupf.engines.cuda.buffers import PinnedPair
-from cupf.engines.cuda.kernel import FilterKernel
+from cupf.engines.cuda.kernel import Arguments, FilterKernel
 from cupf.parallel import even_slices
 
 _MOST_SUB_BATCHES = 8  # a GPU runs no more streams side by side
