@@ -47,10 +47,11 @@ class Case:
         known = self.model is None and self.name in exact.EXACT
         return exact.EXACT[self.name](self.y[: exact.CHECKED_FILTERS].astype(np.float64)) if known else None
 
-    def check(self, log_likelihoods: np.ndarray, whose: str) -> None:
+    def check(self, log_likelihoods: np.ndarray, whose: str, step_bias: float = 0.0) -> None:
         assert np.isfinite(log_likelihoods).all(), "a filter that fails stops early, and would look fast"
         if self.exact is not None:
-            exact.check(self.exact, self.y.shape[1], self.particles, log_likelihoods, f"{whose} for {self.label}")
+            whose = f"{whose} for {self.label}"
+            exact.check(self.exact, self.y.shape[1], self.particles, log_likelihoods, whose, step_bias)
 
     def seconds_a_step(self) -> float:
         run = functools.partial(self.filter().run, cupf.PerFilter(self.y), progress=False)
@@ -93,5 +94,5 @@ def measure(cases: list[Case], peer: bool) -> Iterator[tuple[float, float]]:
         list(threads.map(Case.compile, cases))
     for k, case in enumerate(cases):
         ours = case.seconds_a_step()
-        theirs = jax_filter.seconds_a_step(variants[k], case.y, case.check) if k in variants else {}
+        theirs = jax_filter.seconds_a_step(variants[k], case.particles, case.y, case.check) if k in variants else {}
         yield ours, min(theirs.values(), default=np.nan)

@@ -38,10 +38,10 @@ def volatility(y: np.ndarray) -> np.ndarray:
 EXACT = {"linear": linear, "volatility": volatility}
 
 
-def check(exact: np.ndarray, steps: int, particles: int, found: np.ndarray, whose: str) -> None:
+def check(exact: np.ndarray, steps: int, particles: int, found: np.ndarray, whose: str, step_bias: float) -> None:
     """The tolerance follows from the sizes alone. The logarithm of an unbiased estimate is low by half its variance."""
     variance = _STEP_VARIANCE * steps / particles
     error = np.mean(found[: len(exact)] - exact)
-    allowed = 4 * np.sqrt(variance / len(exact)) + variance / 2 + _ROUNDING * steps
+    allowed = 4 * np.sqrt(variance / len(exact)) + variance / 2 + (_ROUNDING + step_bias) * steps
     if not abs(error) <= allowed:
         raise AssertionError(f"The log-likelihood of {whose} is off by {error:.3g}, and {allowed:.3g} is allowed.")

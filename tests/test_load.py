@@ -20,6 +20,7 @@ from support.models import SIZES, WALK_Y, Walk
 
 import cupf
 from cupf.device.memory import free_gpu_bytes
+from cupf.filtering.compiled import CompiledFilter
 
 pytestmark = [pytest.mark.gpu, pytest.mark.load]
 
@@ -217,5 +218,6 @@ def test_the_filter_goes_on_after_an_interrupt(n):
     y = np.tile(WALK_Y, 400_000)
     with pytest.raises(KeyboardInterrupt) as interrupt, ctrl_c_after(0.7):
         pf.extend(y, progress=False)
-    assert "run_series" in [frame.name for frame in interrupt.traceback], "it came before the first step"
+    running = [entry.frame.code.raw for entry in interrupt.traceback]
+    assert CompiledFilter.run.__code__ in running, "it came before the first step"
     assert_goes_on_alike(pf, twin)
