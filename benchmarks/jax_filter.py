@@ -39,7 +39,6 @@ class Model(NamedTuple):
 
 class Variant(NamedTuple):
     form: str
-    generator: str
     unroll: int
 
 
@@ -106,7 +105,8 @@ def _compiled(name: str, particles: int, y: jax.ShapeDtypeStruct, variant: Varia
         return jnp.take_along_axis(x, jnp.expand_dims(ancestors, axis), particle_axis, mode="clip"), (total, mean)
 
     def run(seed, y):
-        keys = jax.random.split(jax.random.key(seed, impl=variant.generator), y.shape[1] + 1)
+        # The default generator. "rbg" is slower on every row of the table.
+        keys = jax.random.split(jax.random.key(seed), y.shape[1] + 1)
         x = model.initial(jax.random.normal(keys[0], shape, y.dtype))
         totals, means = jax.lax.scan(step, x, (keys[1:], jnp.moveaxis(y, 1, 0)), unroll=variant.unroll)[1]
         return totals + (model.log_constant - math.log(particles)), means
@@ -117,7 +117,7 @@ def _compiled(name: str, particles: int, y: jax.ShapeDtypeStruct, variant: Varia
 
 def compile_variants(pool: Executor, name: str, particles: int, y: np.ndarray) -> dict[Variant, Future]:
     unrolls = (10, 1) if len(y) * particles <= 2**20 else (1,)
-    variants = itertools.starmap(Variant, itertools.product(FORMS[name], ("threefry2x32", "rbg"), unrolls))
+    variants = itertools.starmap(Variant, itertools.product(FORMS[name], unrolls))
     spec = jax.ShapeDtypeStruct(y.shape, y.dtype)
     return {variant: pool.submit(_compiled, name, particles, spec, variant) for variant in variants}
 
