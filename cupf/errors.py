@@ -1,5 +1,7 @@
-"""What goes wrong with a model."""
+"""What goes wrong with a model, and the warning of an answer that may be wrong."""
 
+import inspect
+import warnings
 from typing import Any
 
 
@@ -19,3 +21,11 @@ class ObservationShapeError(ValueError):
     def __init__(self, message: str, expected: Any = None) -> None:
         super().__init__(message)
         self.expected = expected
+
+
+def warn(message: str) -> None:
+    """A RuntimeWarning, shown at the user's call."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("cupf."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

@@ -18,6 +18,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_runs(page, user_session):
     text = page.read_text("utf-8")

@@ -52,9 +52,10 @@ struct Given {
   const real *y, *noise, *uniforms;
 };
 
-// The first four have a value for each filter, and the others one for each filter and step.
+// The first five have a value for each filter, and the others one for each filter and step.
 struct Results {
   double *log_likelihood, *running_log_likelihood;  // of these steps, and since the start
+  double* least_ess;
   i64* steps_done;  // fewer than were asked for if no particle fitted; -1 if none did before this launch
   u64* nan_at;      // the first step with a NaN; all ones if there is none
   double* increments;

@@ -70,15 +70,22 @@ __device__ __forceinline__ bool no_nan(const Tile& tile, int first = 0, int end 
   return (log_weight < infinity<real>()) & (magnitude == magnitude);
 }
 
-// Gives weight zero to particles that have met a NaN, and reports them. `lived` has a bit for each item that had
-// weight before the step.
+// A bit for each item whose weight is not zero.
+__device__ __forceinline__ u32 living(const Tile& tile) {
+  u32 bits = 0;
+#pragma unroll
+  for (int i = 0; i < ITEMS; ++i) bits |= (tile.log_weights[i] != -infinity<real>()) << i;
+  return bits;
+}
+
+// Gives weight zero to particles that have met a NaN, and reports those in `lived`. The others can do no harm.
 __device__ __forceinline__ void drop_nan(const Arguments& args, Tile& tile, TileIndex where, int k, u32 lived) {
   int lost = 0;
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) {
     if (no_nan(tile, i, i + 1)) continue;
     tile.log_weights[i] = -infinity<real>();
-    lost += DROP_NAN ? lived >> i & 1 : where.holds(i);
+    lost += lived >> i & 1;
   }
   if (!lost) return;
   if (!DROP_NAN) atomicMin(args.results.nan_at + where.filter, (u64)(args.state.first_step + k));
@@ -89,9 +96,7 @@ __device__ __forceinline__ void drop_nan(const Arguments& args, Tile& tile, Tile
 __device__ __forceinline__ void propagate(const Arguments& args, const RealConstants& constants, Tile& tile,
                                           TileIndex where, int k, Step step) {
   const StepTable table(args, where.filter);
-  u32 lived = 0;
-#pragma unroll
-  for (int i = 0; i < ITEMS; ++i) lived |= (tile.log_weights[i] != -infinity<real>()) << i;
+  u32 lived = living(tile);
 
   Propagator propagator(args, constants, where, k);
   if (!ADVANCE && k == 0 && args.state.initialise) propagator.run<Initial>(tile, table.initial());
@@ -99,6 +104,7 @@ __device__ __forceinline__ void propagate(const Arguments& args, const RealConst
 #pragma unroll 1
   for (int substep = step.first_substep; substep < step.end_substep; ++substep)
     propagator.run<Transition>(tile, table.transition(args, substep), ADVANCE ? args.given.noise : nullptr);
+  if (Transition::WEIGHS) lived &= living(tile);
   propagator.run<Observation>(tile, table.observation(k));
 
   if (!no_nan(tile)) drop_nan(args, tile, where, k, lived);

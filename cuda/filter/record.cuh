@@ -3,31 +3,36 @@
 #include "filter/moments.cuh"
 #include "filter/step_values.cuh"
 
-// A filter's log-likelihoods, in shared memory. One and the same thread calls all three methods.
+// A filter's log-likelihoods and least effective sample size, in shared memory.
+// One and the same thread calls all three methods.
 struct LikelihoodSums {
   double of_span, running;
+  real least_ess;
 
   __device__ __forceinline__ void open(const Arguments& args, int filter) {
     of_span = 0;
+    least_ess = args.sizes.particles;
     running = args.span.log_likelihoods[filter];
   }
 
   __device__ __forceinline__ void record(const Arguments& args, int filter, int k, WeightStats stats) {
     const i64 cell = cell_of(args, filter, k);
-    const bool weighed =
-        StepTable(args, filter).observation(k).observed != 0 || (DROP_NAN && __ldcg(args.results.dropped + cell));
-    const double increment = weighed ? ((double)stats.exponent + (double)log_two(stats.mean_weight)) * LN_2 : 0.0;
+    const Observation::StepValues& values = StepTable(args, filter).observation(k);
+    const bool weighed = values.observed != 0 || (DROP_NAN && __ldcg(args.results.dropped + cell));
+    const double own = (double)stats.exponent + (double)log_two(stats.mean_weight);
+    const double increment = weighed ? fma(own, LN_2, values.shared_log_weight) : 0.0;
     args.results.increments[cell] = increment;
     args.results.ess[cell] = stats.ess;
     args.results.resampled[cell] = stats.resample;
-    // Never fused with the product above, so that the sums are those of the increments as reported.
-    of_span = __dadd_rn(of_span, increment);
-    running = __dadd_rn(running, increment);
+    of_span += increment;
+    running += increment;
+    least_ess = fmin(least_ess, stats.ess);
   }
 
   __device__ __forceinline__ void close(const Arguments& args, int filter, int steps_done) const {
     args.results.log_likelihood[filter] = of_span;
     args.results.running_log_likelihood[filter] = running;
+    args.results.least_ess[filter] = least_ess;
     args.results.steps_done[filter] = steps_done;
   }
 };

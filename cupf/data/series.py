@@ -117,9 +117,10 @@ class Series:
                 arrays.append(None if self.y is None else self.y.column(position, rows))
             elif kind == "covariate" and knots is None:
                 arrays.append(self.inputs[name].values[:, rows, position])
-            elif kind == "first":  # only stages with a row for each step read it
-                arrays.append(np.zeros((1, steps.stop - start)))
-                arrays[-1][0, 0] = self.first_step + start == 0
+            elif kind == "keeps":  # only stages with a row for each step read it
+                arrays.append((self.timeline.gaps(start, stop) == 0).astype(np.float64)[None])
+                if self.first_step + start == 0:
+                    arrays[-1][0, 0] = 1
             elif kind == "dt":
                 arrays.append(self.timeline.lengths(stage, steps, counts)[None])
             else:

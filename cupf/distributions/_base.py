@@ -10,7 +10,7 @@ from cupf.distributions._algebra import checked, to_double, to_real, total
 from cupf.errors import ModelError
 from cupf.ir.graph import Tables
 from cupf.layout import Shape
-from cupf.symbolic.context import ACTIVE, Trace, recording
+from cupf.symbolic.context import ACTIVE, Trace, recording, users_line
 from cupf.symbolic.symbols import Symbol, lift, literal, operate, symbols_of
 from cupf.symbolic.ufuncs import where
 
@@ -21,6 +21,11 @@ class Distribution:
     The tracer calls `_shape`, `_draw`, `_log_terms` and `_scales`, which a family defines and a user never sees.
     Values go in and out of them as flat lists of Symbols.
     """
+
+    def __post_init__(self) -> None:
+        """Its draw and its density are recorded after the method returns, but an error should show this line."""
+        if (trace := ACTIVE.get()) is not None:
+            trace.made_at[id(self)] = users_line()
 
     def log_density(self, value: Any) -> Any:
         """The logarithm of the density at `value`, added up over its components.

@@ -81,13 +81,13 @@ class NegativeBinomial(Independent):
     size: Any
 
     _sample = staticmethod(draws.negative_binomial)
-    _domain = staticmethod(lambda mean, size: [_is_mean(mean), size > 0])
+    _domain = staticmethod(lambda mean, size: [_is_mean(mean), draws.is_size(size, mean)])
     _outside = staticmethod(_is_no_count)
     _needs_double = True
 
     @staticmethod
     def _terms(k: Symbol, mean: Symbol, size: Symbol) -> list[Symbol]:
-        size = draws.capped(size)
+        size = draws.capped(where(size == 0, 1, size))
         odds = ratio(mean, size)
         ways = [operate("log_rising", size, k), -operate("gammaln", k + 1)]
         return [*ways, times(k, log(odds)), -(size + k) * operate("log1p", odds)]

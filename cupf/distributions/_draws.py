@@ -16,6 +16,7 @@ from cupf.symbolic.symbols import Symbol, lift, literal, operate, symbols_of
 from cupf.symbolic.ufuncs import where
 
 _SUM_TOLERANCE = 1e-5  # of probabilities, which may have been added up in float32
+_ASYMMETRY = 1e-3  # of a traced covariance, as a correlation: in float32, products that cancel leave that much
 
 
 def _draw(op: str, *arguments: Any) -> Symbol:
@@ -97,8 +98,14 @@ def poisson(mean: Symbol) -> Symbol:
     return _draw("poisson", mean)
 
 
+def is_size(size: Symbol, mean: Symbol) -> Symbol:
+    """Of a negative binomial. With a mean of 0 it makes no difference, and may be 0 too, as `mean / psi` then is."""
+    return (size > 0) | ((size == 0) & (mean == 0))
+
+
 def negative_binomial(mean: Symbol, size: Symbol) -> Symbol:
-    return poisson(from_zero(mean) * operate("exp", _log_gamma_of_mean_one(size)))
+    spread = operate("exp", _log_gamma_of_mean_one(where(size == 0, 1, size)))
+    return poisson(checked(from_zero(mean), is_size(size, mean)) * spread)
 
 
 def _adds_up_to_one(p: Sequence[Symbol]) -> Symbol:
@@ -164,7 +171,7 @@ def mean_and_covariance(mean: Any, cov: Any) -> tuple[np.ndarray, np.ndarray]:
     for row, column in zip(*np.tril_indices(size, -1), strict=True):
         below, above = matrix[row, column], matrix[column, row]
         if below.index != above.index:
-            slack = literal(1e-10) * matrix[row, row] * matrix[column, column]
+            slack = literal(_ASYMMETRY**2) * matrix[row, row] * matrix[column, column]
             matrix[row, column] = checked(below, (below - above) ** 2 <= slack)
     return centre, matrix
 

@@ -75,7 +75,10 @@ class StepResults(NamedTuple):
     """
 
     log_likelihood: np.ndarray  # (B,) float64, of these steps; -inf for a filter that has failed, now or earlier
-    nan_at: np.ndarray  # (B,) the first step since the start with a NaN state or a NaN or +inf log-weight, else -1
+    # (B,) the first step since the start with a NaN state or a NaN or +inf log-weight, else -1. Only living particles
+    # count: those whose weight was not zero before the step, nor after its transition.
+    nan_at: np.ndarray
+    least_ess: np.ndarray  # (B,) of these steps, before any failure; else P
     increments: np.ndarray  # (B, steps) float64; exactly 0 where nothing was observed
     ess: np.ndarray  # (B, steps), at most P
     resampled: np.ndarray  # (B, steps) bool: whether that step's weights call for resampling
@@ -151,6 +154,7 @@ def result_specs(settings: Settings, n_features: int, n_steps: int) -> ArraySpec
     """The StepResults other than the history."""
     filters, steps = (settings.n_filters,), (settings.n_filters, n_steps)
     specs: ArraySpecs = {"log_likelihood": (filters, FLOAT64), "nan_at": (filters, INT64)}
+    specs["least_ess"] = filters, FLOAT64
     specs |= {"increments": (steps, FLOAT64), "ess": (steps, settings.dtype), "resampled": (steps, np.dtype(bool))}
     if settings.drop_nan:
         specs["dropped"] = steps, INT64
@@ -176,5 +180,5 @@ def blank_results(settings: Settings, program: Program, n_steps: int) -> StepRes
     """On the host, with log-likelihoods of 0 and no NaN."""
     specs = result_specs(settings, program.n_features, n_steps) | history_specs(settings, program.n_states, n_steps)
     results = StepResults(**{name: np.empty(*spec) for name, spec in specs.items()})
-    results.log_likelihood[:], results.nan_at[:] = 0, -1
+    results.log_likelihood[:], results.nan_at[:], results.least_ess[:] = 0, -1, settings.n_particles
     return results

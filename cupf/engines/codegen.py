@@ -98,7 +98,9 @@ def _written(program: Program, dtype: np.dtype) -> ModelSource:
 
 
 def _stage(name: str, stage: Stage, dtype: np.dtype) -> str:
-    fields = ["observed" if stage.observes and k == 0 else f"s{k}" for k in range(len(stage.step_values))]
+    fields = [f"s{k}" for k in range(len(stage.step_values))]
+    if stage.observes:
+        fields[:2] = "observed", "shared_log_weight"
     declared = [
         f"{'double' if kind == DOUBLE else 'real'} {field};"
         for field, (_, kind) in zip(fields, stage.step_values, strict=True)

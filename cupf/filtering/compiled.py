@@ -10,8 +10,12 @@ from cupf.data.series import Series
 from cupf.device.arrays import to_host
 from cupf.device.cuda import Device
 from cupf.engines import ENGINES, engine_for
-from cupf.engines.base import FilterState, StepResults
-from cupf.filtering.diagnostics import any_step, nan_error
+from cupf.engines.base import FilterState, StepResults, count_bytes, state_specs
+from cupf.errors import ModelError
+from cupf.filtering.diagnostics.nan import nan_error
+from cupf.filtering.diagnostics.rounding import RoundingCheck
+from cupf.filtering.diagnostics.times import TimesCheck
+from cupf.filtering.diagnostics.weights import any_step, collapsed_below, warn_of_collapse, warn_of_failures
 from cupf.filtering.options import Options
 from cupf.ir.program import Program
 from cupf.progress import progress_bar
@@ -19,7 +23,8 @@ from cupf.progress import progress_bar
 # Sees a span's results while its history is still on the device, and which steps they are. Returns what to keep.
 OnSpan = Callable[[StepResults, slice], StepResults]
 
-_BY_STEP = tuple(name for name in StepResults._fields if name not in ("log_likelihood", "nan_at"))
+_BY_STEP = tuple(name for name in StepResults._fields if name not in ("log_likelihood", "nan_at", "least_ess"))
+_KEPT_BYTES = 1 << 26  # a state no larger is kept through its span, so that a NaN is soon found again
 
 
 class CompiledFilter:
@@ -28,6 +33,9 @@ class CompiledFilter:
     def __init__(self, options: Options, program: Program, device: Device) -> None:
         self.options, self.program, self.device, self.engine_name = options, program, device, engine_for(device)
         self.engine = ENGINES[self.engine_name](program, options.settings, device)
+        self._is_large = count_bytes(state_specs(options.settings, program.n_states)) > _KEPT_BYTES
+        self._collapsed_below = collapsed_below(options.settings.n_particles)
+        self._times, self._rounding = TimesCheck(program), RoundingCheck(program, options.settings.dtype)
 
     @functools.cached_property
     def constants(self) -> np.ndarray:
@@ -43,6 +51,7 @@ class CompiledFilter:
         restart: bool = False,
         on_span: OnSpan | None = None,
         join: bool = True,
+        warns: bool = True,
         progress: bool | None = False,
     ) -> tuple[FilterState, StepResults]:
         """Runs one step or more, in spans short enough for Ctrl-C and the progress bar. A NaN raises ModelError.
@@ -52,6 +61,7 @@ class CompiledFilter:
             varied: values of the varied attributes, in place of those in the options.
             restart: runs `initial` on the resampled `state`, which is given up. The steps are then counted from 1.
             join: False keeps only the last span's results.
+            warns: False leaves it to the caller to warn of an answer that may be wrong, as a worker must.
 
         Returns:
             The state after the last step, and the results, on the host.
@@ -61,8 +71,11 @@ class CompiledFilter:
         longest = self.engine.longest_span(series.most_substeps(program))
         if several := n_steps > longest:
             series.span(program, n_steps - 1, n_steps)  # an input that ends too soon is found now, not after the run
+        if warns:
+            self._times.of(series)
+            self._rounding.at_start(series, constants)
         joined: dict[str, Any] = {}
-        store = None
+        store, kept = None, (0, state)
         with progress_bar(n_steps, progress if several else bool(progress), "step") as bar:
             for start in range(0, n_steps, longest):
                 stop = min(start + longest, n_steps)
@@ -71,9 +84,12 @@ class CompiledFilter:
                     span = span._replace(first_step=span.first_step + 1, restart=not start)
                 if store:  # a GPU need not wait while the span before is stored
                     span = span._replace(overlap=store)
-                state, results = self.engine.filter(state, span, constants, key, restart or start > 0)
+                reuse = restart or (start > 0 and self._is_large)
+                kept = kept if reuse else (start, state)
+                state, results = self.engine.filter(state, span, constants, key, reuse)
                 if any_step(results.nan_at):
-                    raise nan_error(self.options, program, series, results.nan_at)
+                    del state  # running the steps again needs its memory
+                    raise self._nan_error(series, key, *kept, results.nan_at)
                 if on_span:
                     results = on_span(results, slice(start, stop))
                 if results.particles is not None:
@@ -87,10 +103,32 @@ class CompiledFilter:
             # They are added in order, as an engine adds them, so that the bits do not depend on the spans.
             total = state.log_likelihood if fresh else joined["increments"].cumsum(axis=1)[:, -1]
             results = results._replace(log_likelihood=np.where(state.failed_at < 0, total, -np.inf), **joined)
+        if warns:
+            self._warn_of_results(series, state, results)
         return state, results
+
+    def _warn_of_results(self, series: Series, state: FilterState, results: StepResults) -> None:
+        if any_step(state.failed_at):
+            warn_of_failures(self.options, series, state.failed_at)
+        least = results.least_ess
+        if (least.item() if len(least) == 1 else least.min()) < self._collapsed_below:
+            warn_of_collapse(self.options, series, state.failed_at, results.ess)
+        self._rounding.at_end(state.particles)
+
+    def _nan_error(
+        self, series: Series, key: int, start: int, state: FilterState | None, nan_at: np.ndarray
+    ) -> ModelError:
+        """`state` is the one before the series' step `start`. The steps from there up to the NaN are run again."""
+        step = int(nan_at[nan_at >= 0].min())
+        stop, longest = step - series.first_step, self.engine.longest_span(series.most_substeps(self.program))
+        for first in range(start, stop, longest):
+            span = series.span(self.program, first, min(first + longest, stop))
+            state, _ = self.engine.filter(state, span, self.constants, key, first > start)
+        return nan_error(self.options, self.program, series, step, int(np.argmax(nan_at == step)), state)
 
 
 def _store(joined: dict[str, Any], results: StepResults, steps: slice, n_steps: int) -> None:
+    joined["least_ess"] = np.minimum(joined.get("least_ess", np.inf), results.least_ess)
     for name in _BY_STEP:
         part = getattr(results, name)
         if part is not None:

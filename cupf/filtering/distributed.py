@@ -8,6 +8,9 @@ import numpy as np
 from cupf.data.series import Series
 from cupf.device.cuda import choose
 from cupf.errors import ModelError
+from cupf.filtering.diagnostics.rounding import RoundingCheck, few_of
+from cupf.filtering.diagnostics.times import TimesCheck
+from cupf.filtering.diagnostics.weights import warn_of_collapse, warn_of_failures
 from cupf.filtering.matching import FilterCache, trace_series
 from cupf.filtering.options import Options, varied_of
 from cupf.filtering.position import FilterPosition
@@ -27,7 +30,11 @@ def run_sharded(
 ) -> Result:
     """For one step or more. `device` is as it was asked for, so that each worker chooses for itself."""
     # A faulty model is refused before it is sent.
-    options.require_room(len(series), trace_series(options.model, series, varied_of(options.varied))[0])
+    program, laid_out = trace_series(options.model, series, varied_of(options.varied))
+    options.require_room(len(series), program)
+    rounding = RoundingCheck(program, options.settings.dtype)
+    TimesCheck(program).of(laid_out)
+    rounding.at_start(laid_out, program.constants(options.varied))
     shards = shard_batch(options.settings.n_filters, executor)
     tasks = [(options.shard(filters), device, series.select(filters), seed) for filters in shards]
     outcomes = []
@@ -37,16 +44,24 @@ def run_sharded(
             bar.update(filters.stop - filters.start)
     if errors := [outcome for outcome in outcomes if isinstance(outcome, ModelError)]:
         raise min(errors, key=lambda error: error._nan_at)
-    return replace(outcomes[0], **{name: _joined([getattr(part, name) for part in outcomes]) for name in _BY_FILTER})
+    parts, samples = zip(*outcomes, strict=True)
+    result = replace(parts[0], **{name: _joined([getattr(part, name) for part in parts]) for name in _BY_FILTER})
+    warn_of_failures(options, series, np.atleast_1d(result.failed_at))
+    warn_of_collapse(options, series, np.atleast_1d(result.failed_at), np.atleast_2d(result.ess))
+    for particles in samples:
+        rounding.at_end(particles)
+    return result
 
 
-def _run_shard(options: Options, device: str, series: Series, seed: int) -> Result | ModelError:
-    """A NaN's error is returned, since another shard may meet one at an earlier step."""
+def _run_shard(options: Options, device: str, series: Series, seed: int) -> tuple[Result, np.ndarray] | ModelError:
+    """The result, and a few particles. A NaN's error is returned, since another shard may meet one sooner."""
     compiled = FilterCache(options, choose(device)).compiled_for(series)
     try:
-        return filter_series(compiled, series, FilterPosition(seed, options.t0), progress=False)[0]
+        result, end = filter_series(compiled, series, FilterPosition(seed, options.t0), progress=False, warns=False)
     except ModelError as error:
         return error
+    assert end.state is not None
+    return result, few_of(end.state.particles)
 
 
 def _joined(parts: list[Any]) -> Any:

@@ -12,7 +12,6 @@ from cupf.data.timeline import check_steps
 from cupf.device.cuda import choose
 from cupf.filtering import saving
 from cupf.filtering.advance import Advancer
-from cupf.filtering.diagnostics import any_step, warn_of_failures
 from cupf.filtering.distributed import run_sharded
 from cupf.filtering.matching import FilterCache
 from cupf.filtering.options import read_options
@@ -72,7 +71,6 @@ class ParticleFilter(Described):
             return self._filter(start, y, times, inputs, progress)
         series = self._read(start, y, times, inputs, single=False, defer=False)
         result = run_sharded(self._options, self._asked_device, series, start.seed, executor, progress)
-        warn_of_failures(self._options, series, np.atleast_1d(result.failed_at), stacklevel=2)
         self._position = start._replace(on_workers=np.array(result.log_likelihood, ndmin=1))
         return result
 
@@ -239,7 +237,5 @@ class ParticleFilter(Described):
         if start.compiled is not None and start.compiled is not compiled:
             require_same_state(start.compiled.program.layout, compiled.program.layout)
         result, end = filter_series(compiled, series, start, progress)
-        if end.state is not None and any_step(end.state.failed_at):
-            warn_of_failures(self._options, series, end.state.failed_at, stacklevel=3)
         self._position = end
         return result

@@ -21,15 +21,15 @@ _ALL = slice(None)
 
 
 def filter_series(
-    compiled: CompiledFilter, series: Series, start: FilterPosition, progress: bool | None
+    compiled: CompiledFilter, series: Series, start: FilterPosition, progress: bool | None, warns: bool = True
 ) -> tuple[Result, FilterPosition]:
     """The result of going on from `start`, and where the filter has then got to."""
     options, program, n_steps = compiled.options, compiled.program, len(series)
     quantiles = None if options.quantiles is None else _Quantiles(options, program, n_steps)
     if n_steps:
         key, on_span = seeds.key(start.seed, FILTERING), None if quantiles is None else quantiles.on_span
-        state, results = compiled.run(series, key, start.state, on_span=on_span, progress=progress)
-        edges, gap_range, _ = series.timeline
+        state, results = compiled.run(series, key, start.state, on_span=on_span, warns=warns, progress=progress)
+        edges, gap_range, _, _ = series.timeline
         end = FilterPosition(start.seed, edges.item(-1), start.steps + n_steps, gap_range, state, compiled)
     else:
         end, results = start, blank_results(options.settings, program, 0)

@@ -71,7 +71,9 @@ class Likelihood:
         """Filters the series, restarting `state` if there is one. The results are those of the last span."""
         (compiled, series), nans = self.compiled, NanCount(self.filters.stop - self.filters.start)
         restart = state is not None
-        return *compiled.run(series, key, state, varied=values, restart=restart, on_span=nans.on_span, join=False), nans
+        return *compiled.run(
+            series, key, state, varied=values, restart=restart, on_span=nans.on_span, join=False, warns=False
+        ), nans
 
     def estimate(self, values: dict[str, np.ndarray], key: int) -> Estimates:
         state, _, nans = self.run(values, key)

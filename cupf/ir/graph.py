@@ -19,6 +19,8 @@ FILTER, STEP, PARTICLE = range(3)
 # A particle's value is a boolean, has the filter's dtype, or is float64 in any filter.
 BOOLEAN, REAL, DOUBLE = "boolean", "real", "double"
 
+Line = tuple[str, int]  # a file, and a line in it
+
 _COMMUTATIVE = {"add", "multiply", "equal", "not_equal", "logical_and", "logical_or"}
 
 
@@ -44,7 +46,7 @@ class Node(NamedTuple):
 class StepInput(NamedTuple):
     """One float64 of the series, which a stage reads anew at each step or substep."""
 
-    kind: str  # "t", "dt", "y", "covariate", or "first": 1 at the filter's first step, else 0
+    kind: str  # "t", "dt", "y", "covariate", or "keeps": 1 at the first step and after a gap of zero, else 0
     name: Any = None  # of the covariate
     position: int = 0  # in the flat row of the covariate, or of the observation as `Signature.observed` lays it out
 
@@ -220,6 +222,7 @@ class StageGraph:
     weight: int | None = None
     observed: int | None = None  # whether any of y is present
     attributes: set[str] = field(default_factory=set)  # the varied ones that the model's method reads
+    lines: dict[int, Line] = field(default_factory=dict)  # where the user's code made each operation, for errors
 
 
 def needed(nodes: list[Node], outputs: Iterable[int]) -> list[int]:

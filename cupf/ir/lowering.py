@@ -4,11 +4,12 @@ Each level gets a list of nodes of its own. A node reads one of an outer level t
 the filter's table of constants, or a "step_value", from what its stage worked out for the step.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cupf.ir.graph import BOOLEAN, DOUBLE, FILTER, PARTICLE, REAL, STEP, Node, StageGraph, StepInput, needed
 from cupf.ir.operations import MATRIX_OPERATIONS, SAMPLERS
+from cupf.ir.shared_terms import split_shared
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,10 +22,15 @@ class Stage:
     body: tuple[Node, ...]  # run for each particle
     writes: tuple[tuple[int, int], ...]  # positions in the state, and the nodes of `body` that they take
     weight: int | None  # a node of `body`
-    observes: bool  # whether the first step value says if any of y is present
+    observes: bool  # if so, the first two step values are whether any of y is present, and the shared log-weight
     n_normals: int
     n_uniforms: int
     has_samplers: bool
+
+    @property
+    def outputs(self) -> list[int]:
+        """The nodes of `body` that the stage gives back."""
+        return [index for _, index in self.writes] + ([] if self.weight is None else [self.weight])
 
     @property
     def size(self) -> int:
@@ -53,6 +59,10 @@ class _Lowering:
     """Of one stage. It adds to `constant_nodes` and `read_as_real`, which all the stages share."""
 
     def __init__(self, graph: StageGraph, constant_nodes: list[Node], read_as_real: dict[int, bool]) -> None:
+        shared = None
+        if graph.observed is not None:
+            nodes, shared, own = split_shared(graph.nodes, graph.weight)
+            graph = replace(graph, nodes=nodes, weight=own)
         self.graph, self.read_as_real = graph, read_as_real
         self.lists: dict[int, list[Node]] = {FILTER: constant_nodes, STEP: [], PARTICLE: []}
         self.step_inputs: list[StepInput] = []
@@ -69,12 +79,14 @@ class _Lowering:
         weight = graph.weight if weighs else None
 
         # An operation's hoisted arguments must be lowered before it, but leaves wait for their first use.
-        live = needed(nodes, [index for index in (*writes.values(), weight, graph.observed) if index is not None])
+        outputs = (*writes.values(), weight, graph.observed, shared)
+        live = needed(nodes, [index for index in outputs if index is not None])
         for index in live:
             if nodes[index].level != PARTICLE:
                 self._lower(index)
-        if graph.observed is not None:
+        if graph.observed is not None and shared is not None:
             self.step_values[self._read(graph.observed, STEP, BOOLEAN), BOOLEAN] = 0
+            self.step_values[self._read(shared, STEP, REAL), DOUBLE] = 1
         for index in live:
             if nodes[index].level == PARTICLE and nodes[index].args:
                 self._lower(index)

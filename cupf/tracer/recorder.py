@@ -51,7 +51,7 @@ class Recorder:
     def stage(self, name: str) -> Iterator[StageGraph]:
         """Records what is computed within it as that stage, with the varied attributes traced."""
         with recording(Trace(self.tables, self.earlier.graphs[name].nodes if self.earlier else None)) as trace:
-            stage = self.graphs[name] = StageGraph(trace.nodes, trace.draws)
+            stage = self.graphs[name] = StageGraph(trace.nodes, trace.draws, lines=trace.lines)
             shown = self._show_varied()
             trace.used.clear()
             yield stage

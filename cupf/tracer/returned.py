@@ -1,7 +1,7 @@
 """Between what a model's methods take and return, and flat lists of Symbols."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from cupf.distributions._base import Distribution
 from cupf.errors import ModelError, ObservationShapeError
 from cupf.layout import Layout
+from cupf.symbolic.context import active
 from cupf.symbolic.symbols import Symbol, array_of, symbols_of
 
 MAX_STATES = 256
@@ -56,13 +57,19 @@ class Returned:
         return self
 
     def drawn(self) -> list[Symbol]:
-        return [
-            value for part in self.parts for value in (part._draw() if isinstance(part, Distribution) else part.flat)
-        ]
+        drawn = (part._draw() if isinstance(part, Distribution) else part.flat for part in self._parts_at_work())
+        return [value for part in drawn for value in part]
 
     def log_terms(self, values: list[Symbol]) -> list[Symbol]:
-        parts = zip(self.parts, self.layout.slices, strict=True)
+        parts = zip(self._parts_at_work(), self.layout.slices, strict=True)
         return [term for part, where in parts for term in part._log_terms(values[where])]
+
+    def _parts_at_work(self) -> Iterator[Any]:
+        """What is recorded of each is put down to the line that made it."""
+        for part in self.parts:
+            active().returned_line = active().made_at.get(id(part))
+            yield part
+        active().returned_line = None
 
 
 def _as_vector(value: Any) -> Any:

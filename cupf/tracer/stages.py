@@ -30,11 +30,11 @@ def initial(recorder: Recorder) -> None:
 
 
 def begin_step(recorder: Recorder) -> None:
-    """Zeroes the accumulators, except before the first observation."""
+    """Zeroes the accumulators, except before the first observation and between two at one time."""
     with recorder.stage("begin_step") as stage:
         state = recorder.state()
         for position in _accumulators(recorder):
-            write(stage, [where(step_input("first"), state[position], 0)], position)
+            write(stage, [where(step_input("keeps"), state[position], 0)], position)
 
 
 def _accumulators(recorder: Recorder) -> tuple[int, ...]:

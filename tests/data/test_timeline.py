@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from support.checks import assert_close, assert_same, assert_unbiased, by_step, joined
 from support.kalman import kalman_filter
 from support.models import WALK_Y, Walk, paired
 
 import cupf
 from cupf import Interpolated, PerFilter
-from cupf.distributions import Normal
+from cupf.distributions import Normal, Poisson
 
 
 @dataclass
@@ -31,6 +32,9 @@ class Meter(cupf.Model):
 
     def log_density(self, y, x, step):
         return y * (step.t + 1000 * step.dt + 1e6 * step.inputs["u"])
+
+    def sample_observation(self, x, step):
+        return 0
 
 
 def test_without_times_they_count_from_t0(make64):
@@ -63,7 +67,7 @@ def test_each_stage_sees_its_own_time_gap_and_input(make, size):
     gaps = np.diff(times, prepend=1)
     assert_close(result.increments, times + 1000 * gaps + 1e6 * u, rtol=1e-6)
     assert_close(result.mean["t"], [1, 2.5, 2.5, 3])
-    assert_close(result.mean["area"], u * gaps)
+    assert_close(result.mean["area"], [3, 1.5, 1.5, 20])
     assert_close(result.mean["first"], 2)
 
 
@@ -72,10 +76,10 @@ def test_substeps_and_accumulators(make, size):
     times = np.array([0, 1, 1.3, 1.3, 1.8000001, 2.31])
     y = [0, np.nan, 0, 0, np.nan, 0]
     result = make(Meter(max_dt=0.25), size, t0=0).run(y, times=times, inputs={"u": 1})
-    assert_close(result.mean["substeps"], [100, 4, 2, 0, 2, 3])
+    assert_close(result.mean["substeps"], [100, 4, 2, 2, 2, 3])
     assert_close(result.mean["dt"], [-1, 0.25, 0.15, 0.15, 0.25, 0.17])
     assert_close(result.mean["t"], [-1, 0.75, 1.15, 1.15, 1.55, 2.14])
-    assert_close(result.mean["area"], np.diff(times, prepend=0))
+    assert_close(result.mean["area"], [0, 1, 0.3, 0.3, 0.5, 0.51])
 
 
 @paired
@@ -107,12 +111,67 @@ def test_uneven_times_and_inputs_cut_anywhere(make, size, shorten_spans):
     assert_same(spans.run(np.ones(7), times=times, inputs={"u": PerFilter(u)}), expected)
 
 
+@pytest.mark.filterwarnings("ignore:born starts at")
 @paired
 def test_unix_time_stamps_keep_their_precision_in_float32(make, size):
     times = 1.7e9 + np.array([0.25, 0.375, 1.0])
     result = make(Meter(), size, t0=1.7e9).run([0, 0, 0], times=times, inputs={"u": 1})
     assert_close(result.mean["dt"], [0.25, 0.125, 0.625])
     assert_same(result.times, times)
+
+
+class Cases(cupf.Model):
+    accumulators = (0,)
+
+    def initial(self, step):
+        return 0.0
+
+    def transition(self, x, step):
+        return x + 5 * step.dt
+
+    def observation(self, x, step):
+        return Poisson(x)
+
+
+def test_rows_at_one_time_see_the_same_interval(make64):
+    y, times = [5, 4, 6, 7], [1, 2, 2, 3]
+    exact, pf = stats.poisson.logpmf(y, 5), make64(Cases(), 100, t0=0)
+    assert_close([pf.step(count, time=time).increments for count, time in zip(y, times, strict=True)], exact)
+    assert_close(pf.run(y, times=times).increments, exact)
+    assert_close(pf.forecast(times=[3, 4, 4], n_paths=1).states, [[5, 5, 5]])
+
+
+STAMPS = {
+    "seconds since 1970": (1.7e9 + np.arange(201) / 100, 0.01),
+    "Julian days": (2_460_000 + np.arange(201) / 86_400, 1 / 86_400),
+    "years in float32": ((2020 + np.arange(201) / 52).astype(np.float32), 1 / 52),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("stamps", "gap"), STAMPS.values(), ids=STAMPS)
+def test_gaps_that_differ_by_the_rounding_of_their_times_are_even(make64, stamps, gap):
+    y, pf = np.resize(WALK_Y, 200), make64(Walk(), 100, t0=stamps[0])
+    assert np.ptp(np.diff(stamps)) > 1e-5 * gap
+    steps = [pf.step(value, time=time).increments for value, time in zip(y, stamps[1:], strict=True)]
+    assert_same(np.array(steps), pf.run(y, times=stamps[1:]).increments)
+    assert_same(np.array(steps), pf.run(y).increments)
+    with pytest.raises(ValueError, match="gaps"):
+        pf.run(y[1:], times=np.delete(stamps[1:], 50))
+    metered = make64(Meter(max_dt=gap / 2), 100, t0=stamps[0]).run(0 * y, times=stamps[1:], inputs={"u": 0})
+    assert_close(metered.mean["substeps"][1:], 2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_going_on_without_times_after_other_gaps_warns(make64):
+    pf, weeks, inputs = make64(Meter(), 100, t0=2020), 2020 + np.arange(1, 4) / 52, {"u": 0}
+    for call, first in [(pf.forecast, 2), (pf.extend, [0, 0]), (pf.step, 0)]:
+        pf.run([0, 0, 0], times=weeks, inputs=inputs)
+        with pytest.warns(RuntimeWarning, match=r"1 unit of time.*0\.0192308.*Pass the times") as caught:
+            call(first, inputs=inputs)
+        assert [each.filename for each in caught] == [__file__]
+    pf.run([0, 0, 0], times=[2020, 2021, 2022], inputs=inputs)
+    assert_close(pf.forecast(2, inputs=inputs).times, [2023, 2024])
 
 
 class Diffusion(Walk):
@@ -152,6 +211,7 @@ def test_inputs_may_have_rows_and_those_of_initial_are_needed_once(make64):
         pf.step(0, inputs={"start": [0, 0, 0], "move": [1, 1, 1]})
 
 
+@pytest.mark.filterwarnings("ignore:Without times")
 def test_uneven_gaps_are_refused_if_the_model_cannot_know(make64, tmp_path):
     pf = make64(Walk(), 100, t0=0)
     assert_same(by_step(pf.run([1, 2], times=[7, 14.00001])), by_step(pf.run([1, 2])))

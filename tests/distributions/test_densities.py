@@ -26,6 +26,7 @@ def binomial(k, n, p):
 
 
 def negative_binomial(k, mean, size):
+    size = 1 if mean == size == 0 else size  # the count is then certainly 0, as at any other size
     return np.where(mean >= 0, stats.nbinom.logpmf(k, size, size / (size + mean)), NAN)
 
 

@@ -153,7 +153,7 @@ class Everything(cupf.Model):
 
     def observation(self, x, step):
         return {name: make(x) for name, (make, _) in DISTRIBUTIONS.items()} | {
-            "nothing": d.NegativeBinomial(mean=0 * x, size=2)
+            "nothing": d.NegativeBinomial(mean=0 * x, size=[2, 0 * x])
         }
 
 
@@ -162,3 +162,49 @@ def test_distributions(device, dtype):
     for name, (_, distribution) in DISTRIBUTIONS.items():
         assert_follows(drawn[name][:, 0].astype(float), distribution, name)
     assert not drawn["nothing"].any()
+
+
+MOVES = np.array([[-1, 1, 0, 0], [0, -1, 1, 0], [0, 0, -1, 1]])
+
+
+class Shares(cupf.Model):
+    """Four shares that add up to 1, and three flows between them whose rates differ from particle to particle."""
+
+    def __init__(self, rates):
+        self.rates = np.array(rates)
+
+    def initial(self, step):
+        return {"speeds": d.Uniform(np.full(3, 0.5), 1.5), "shares": np.full(4, 0.25)}
+
+    def transition(self, x, step):
+        cov = (MOVES.T * (self.rates * x["speeds"])) @ MOVES
+        return {"speeds": x["speeds"], "shares": d.MultivariateNormal(x["shares"], cov)}
+
+    def observation(self, x, step):
+        return d.Normal()
+
+
+@pytest.mark.parametrize("rates", [(3e-3, 2e-3, 2e-6), (2e-6, 2e-3, 3e-3), (2e-3, 2e-6, 3e-3), (2e-3, 2e-6, 2e-7)])
+def test_rounding_never_spoils_a_singular_covariance(device, dtype, rates):
+    paths = cupf.simulate(Shares(rates), 1, n_paths=COUNT, seed=1, device=device, dtype=dtype).states
+    shares, variances = paths["shares"][:, 0].astype(float), (rates * paths["speeds"][:, 0]) @ MOVES**2
+    assert np.abs(shares.sum(axis=1) - 1).max() < 2e-4
+    for column in ((shares - 0.25) / np.sqrt(variances)).T:
+        assert_follows(column, stats.norm(), rates)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_factor_is_nan_only_for_a_matrix_that_is_no_covariance(backend, dtype):
+    rng = np.random.default_rng(0)
+    roots = (
+        rng.normal(size=(2000, 5, 3)) * 10 ** rng.uniform(-2, 0, (2000, 1, 3)) * 10 ** rng.uniform(-3, 0, (2000, 5, 1))
+    )
+    singular, axes = roots @ roots.swapaxes(1, 2), np.linalg.qr(rng.normal(size=(200, 5, 5)))[0]
+    indefinite = axes * [1, 0.5, 0.2, 0.1, -0.1] @ axes.swapaxes(1, 2)
+    matrices = np.concatenate([singular, indefinite]).astype(dtype).reshape(-1, 25)
+    pieces = {"factor": lambda _, x, step: np.linalg.cholesky(x.reshape(5, 5)).ravel()}
+    factors = results_of(backend, dtype, pieces, matrices)["factor"].reshape(-1, 5, 5)
+    assert np.isnan(factors[2000:]).any(axis=(1, 2)).all()
+    sds = np.sqrt(singular.diagonal(axis1=1, axis2=2))
+    errors = np.abs(factors[:2000] @ factors[:2000].swapaxes(1, 2) - singular) / (sds[:, :, None] * sds[:, None])
+    assert errors.max() < 0.1 and np.quantile(errors, 0.99) < 1e-3

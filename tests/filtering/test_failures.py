@@ -178,7 +178,7 @@ def test_nobody_leaves_an_empty_class_or_at_no_rate(make64, model):
 
 
 def test_a_count_too_large_for_float32_asks_for_float64(make64):
-    with pytest.raises(cupf.ModelError, match=r"2\^24.*float64"):
+    with pytest.raises(cupf.ModelError, match=r"2\^24.*float64"), pytest.warns(RuntimeWarning, match="n starts at"):
         make64(Exits(2.0**24 + 2), 100, dtype="float32").run([0])
     assert_close(make64(Exits(2.0**24 + 2), 100).run([0]).mean["left"].sum(), 2**24 * (1 - np.exp(-3)), rtol=1e-4)
 

@@ -21,6 +21,9 @@ _CODES = {"nan": -7777.25, "inf": 8888.25, "-inf": -8888.25}
 _SIZES = {}  # of the results of each set of pieces, as found while tracing
 
 _HARNESS = """
+template <class Values> double shared_of(const Values&) { return 0; }
+double shared_of(const model::Observation::StepValues& values) { return values.shared_log_weight; }
+
 template <class Stage>
 double run(real (&x)[model::STATES], const double* constants, const double* tables, const double* inputs,
            Stream& stream) {
@@ -30,7 +33,7 @@ double run(real (&x)[model::STATES], const double* constants, const double* tabl
   Stage::prepare(constants, tables, inputs, values);
   fill<Draw::NORMAL, Stage::NORMALS>(stream, normals);
   fill<Draw::UNIFORM, Stage::UNIFORMS>(stream, uniforms);
-  return Stage::apply(x, reals, constants, tables, values, normals, uniforms, stream);
+  return shared_of(values) + Stage::apply(x, reals, constants, tables, values, normals, uniforms, stream);
 }
 
 extern "C" void run_stage(int stage, int filter, int count, real (*states)[model::STATES], double* weights,
@@ -66,6 +69,8 @@ def run_stage(program, name, state, *, varied=None, noise=None, y=(), **inputs):
     given = state.copy()
     moved, weight = evaluate.apply(program, name, values, 0, list(state), [np.random.default_rng(0)], noise)
     assert np.array_equal(state, given)
+    if weight is not None and stage.observes:
+        weight = weight + values.shared_log_weight
     return np.array(moved)[:, 0], weight if weight is None else np.broadcast_to(weight, state[0].shape)[0]
 
 

@@ -1,6 +1,7 @@
 """The particle filter in NumPy (Gordon, Salmond and Smith 1993), and the reference for the kernels."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,8 +20,10 @@ _GROUP_FILTERS = 256
 _SPAN_MOVES = 1 << 24  # values of the state moved in one span: a second's work or less
 _HISTORY_SPAN_MOVES = 1 << 20  # so that a span's history is still in the cache when its quantiles are taken
 _SPAN_SUBSTEPS = 1 << 11
+_SPAN_STEP_VALUES = 1 << 23  # held at once, while those of a group's span are worked out
 
 Columns = list[np.ndarray]  # a (B, P) array for each value of the state
+StageValues = dict[str, evaluate.StepValues]
 
 
 class NumpyEngine:
@@ -29,17 +32,24 @@ class NumpyEngine:
     def __init__(self, program: Program, settings: Settings, device: Device) -> None:
         self.program, self.settings = program, settings
         n_filters, n_particles = settings.n_filters, settings.n_particles
-        self._group = min(max(_GROUP_PARTICLES // n_particles, 1), _GROUP_FILTERS, n_filters)
-        # Two states of the batch, and two of a group with the arrays that weighing and resampling it take.
+        stages = program.stages.values()
+        # What a filter's step holds at its fullest: for all its particles together, and for each.
+        self._step_values = sum(evaluate.peak_arrays(s.setup, [k for k, _ in s.step_values]) for s in stages) + 1
+        arrays = max(s.n_normals + s.n_uniforms + evaluate.peak_arrays(s.body, s.outputs, own=True) for s in stages)
+        most = min(_GROUP_PARTICLES // n_particles, _SPAN_STEP_VALUES // self._step_values, _GROUP_FILTERS, n_filters)
+        self._group = max(most, 1)
+        # Two states of the batch, and two of a group with the arrays that moving, weighing and resampling it take.
         each = base.count_bytes(base.state_specs(settings, program.n_states)) // n_filters
-        n_bytes = n_filters * (2 * each + 100) + self._group * (2 * each + 48 * n_particles)
+        working = max(48, 24 + arrays * settings.dtype.itemsize) * n_particles
+        n_bytes = n_filters * (2 * each + 100) + self._group * (2 * each + working)
         require_memory(n_bytes, *settings.too_large)
         self._generators = Generators(self._group)
 
     def longest_span(self, substeps: int) -> int:
         values = self.settings.n_filters * self.settings.n_particles * self.program.n_states
         moves = _HISTORY_SPAN_MOVES if self.settings.history else _SPAN_MOVES
-        return max(min(moves // values, _SPAN_SUBSTEPS) // substeps, 1)
+        rows = min(moves // values, _SPAN_SUBSTEPS, _SPAN_STEP_VALUES // (self._group * self._step_values))
+        return max(rows // substeps, 1)
 
     @np.errstate(all="ignore")
     def filter(
@@ -53,8 +63,7 @@ class NumpyEngine:
             state = state._replace(streams=new_streams(key, span.first_step, settings))
         assert state.streams is not None
         results = base.blank_results(settings, self.program, len(span.substeps) - 1)
-        step_values = self._prepare(span.step_inputs, constants)
-        for filters in self._groups():
+        for filters, step_values in self._groups(span.step_inputs, constants):
             group = _Group(self, step_values, filters, state.particles, state.streams)
             group.filter(base.rows_of(state, filters), span, starting, base.rows_of(results, filters))
             state.streams[filters] = self._generators.streams(len(group.generators))
@@ -63,10 +72,9 @@ class NumpyEngine:
     @np.errstate(all="ignore")
     def advance(self, given: Given, span: Span, constants: np.ndarray, key: int) -> tuple[Any, Any]:
         particles, log_weights, y, noise, uniforms, call = given
-        step_values = self._prepare(self._with_observation(span, y), constants)
         streams = new_streams(key, call, self.settings)
         moved, equal = np.empty_like(particles), np.empty_like(log_weights)
-        for filters in self._groups():
+        for filters, step_values in self._groups(self._with_observation(span, y), constants):
             group = _Group(self, step_values, filters, particles, streams)
             normals = None if noise is None else _columns(noise[filters])
             weights, lost = group.move_and_weigh(log_weights[filters], span, 0, False, normals)
@@ -84,14 +92,20 @@ class NumpyEngine:
             *(np.zeros(*spec) for spec in base.state_specs(self.settings, self.program.n_states).values())
         )
 
-    def _groups(self) -> list[slice]:
-        return [slice(start, start + self._group) for start in range(0, self.settings.n_filters, self._group)]
-
-    def _prepare(self, step_inputs: StepInputs, constants: np.ndarray) -> dict[str, evaluate.StepValues]:
-        dtype = self.settings.dtype
-        return {
-            name: evaluate.prepare(self.program, name, constants, each, dtype) for name, each in step_inputs.items()
-        }
+    def _groups(self, step_inputs: StepInputs, constants: np.ndarray) -> Iterator[tuple[slice, StageValues]]:
+        """Each group's filters and step values. Those are worked out once if all the filters share them."""
+        shared = len(constants) == 1 and all(len(array) == 1 for each in step_inputs.values() for array in each)
+        for start in range(0, self.settings.n_filters, self._group):
+            filters = slice(start, start + self._group)
+            if not (shared and start):
+                step_values = {
+                    name: evaluate.prepare(
+                        self.program, name, _rows(constants, filters), [_rows(array, filters) for array in each],
+                        self.settings.dtype,
+                    )
+                    for name, each in step_inputs.items()
+                }  # fmt: skip
+            yield filters, step_values
 
     def _with_observation(self, span: Span, y: np.ndarray) -> StepInputs:
         step_inputs = {}
@@ -108,15 +122,9 @@ class _Group:
     """Some of the filters, on their way through a span."""
 
     def __init__(
-        self,
-        engine: NumpyEngine,
-        step_values: dict[str, evaluate.StepValues],
-        filters: slice,
-        particles: Any,
-        streams: np.ndarray,
+        self, engine: NumpyEngine, step_values: StageValues, filters: slice, particles: Any, streams: np.ndarray
     ) -> None:
-        self.program, self.settings = engine.program, engine.settings
-        self.step_values = {name: each.select(filters) for name, each in step_values.items()}
+        self.program, self.settings, self.step_values = engine.program, engine.settings, step_values
         self.generators = engine._generators.at(streams[filters])
         self.columns = _columns(particles[filters])
 
@@ -141,6 +149,7 @@ class _Group:
                 total[:] = np.where(weights.alive, total + increments, -np.inf)
             results.increments[:, step] = increments
             self._record(results, step, weights, ancestors, ~before.alive)
+        results.least_ess[:] = results.ess.min(axis=1, where=results.ess > 0, initial=count)
         np.stack(self.columns, axis=-1, out=state.particles)
         state.log_weights[:] = weights.logs
 
@@ -163,18 +172,18 @@ class _Group:
     def move_and_weigh(
         self, log_weights: np.ndarray, span: Span, step: int, starting: bool, noise: Columns | None = None
     ) -> tuple[Weights, np.ndarray]:
-        """The new weights, and how many particles of each filter met a NaN: with `drop_nan`, living ones only."""
+        """The new weights, and how many living particles of each filter met a NaN."""
         logs = self._apply("initial", 0, log_weights) if starting else log_weights
         logs = self._apply("begin_step", step, logs)
         for row in range(span.substeps[step], span.substeps[step + 1]):
             logs = self._apply("transition", row, logs, noise)
-        logs = self._apply("observation", step, logs)
+        moved, logs = logs, self._apply("observation", step, logs)
         if logs.max() < np.inf and not any(math.isnan(x.max()) for x in self.columns):
             return Weights(logs), np.zeros(len(logs), np.int64)
         broken = ~(logs < np.inf)
         for x in self.columns:
             broken |= np.isnan(x)
-        lost = broken & (log_weights != -np.inf) if self.settings.drop_nan else broken
+        lost = broken & (log_weights != -np.inf) & (moved != -np.inf)
         return Weights(np.where(broken, -np.inf, logs)), lost.sum(axis=1)
 
     def _apply(self, stage: str, row: int, logs: np.ndarray, noise: Columns | None = None) -> np.ndarray:
@@ -189,8 +198,10 @@ class _Group:
         return weights.alive & (weights.ess <= self.settings.ess_threshold * self.settings.n_particles)
 
     def _increments(self, before: Weights, after: Weights, lost: np.ndarray, step: int) -> np.ndarray:
-        weighed = self.step_values["observation"].observed[:, step] | (lost > 0) | ~after.alive
-        return np.where(weighed, after.peak + np.log(after.total / before.total), 0.0)
+        values = self.step_values["observation"]
+        weighed = values.observed[:, step] | (lost > 0) | ~after.alive
+        own = after.peak + np.log(after.total / before.total)
+        return np.where(weighed, own + values.shared_log_weight[:, step], 0.0)
 
     def _record(
         self, results: StepResults, step: int, weights: Weights, ancestors: np.ndarray, over: np.ndarray
@@ -209,6 +220,10 @@ class _Group:
                 failed = (~weights.alive, step)
                 results.particles[failed] = results.log_weights[failed] = np.nan
                 results.ancestors[failed] = np.arange(self.settings.n_particles)
+
+
+def _rows(array: np.ndarray, filters: slice) -> np.ndarray:
+    return array if len(array) == 1 else array[filters]
 
 
 def _columns(array: np.ndarray) -> Columns:

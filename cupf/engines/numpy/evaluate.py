@@ -13,7 +13,7 @@ import numpy as np
 from cupf.ir.graph import BOOLEAN, DOUBLE, Node
 from cupf.ir.interpreter import function_of, last_uses, run_hoisted
 from cupf.ir.lowering import Stage
-from cupf.ir.operations import OPERATIONS, SAMPLERS
+from cupf.ir.operations import MATRIX_OPERATIONS, OPERATIONS, SAMPLERS
 from cupf.ir.program import Program
 
 
@@ -22,14 +22,9 @@ class StepValues:
     """What the particles of a stage share. There is a row for each step or substep."""
 
     values: dict[int, Any]  # for each such leaf of the body: a number, or (B or 1, rows or 1)
-    observed: Any  # (B or 1, rows): whether any of y is present; None but for "observation"
     dtype: np.dtype
-
-    def select(self, filters: slice) -> "StepValues":
-        def part(values: Any) -> Any:
-            return values[filters] if np.ndim(values) and len(values) > 1 else values
-
-        return StepValues({leaf: part(values) for leaf, values in self.values.items()}, part(self.observed), self.dtype)
+    observed: Any = None  # (B or 1, rows): whether any of y is present; only "observation" has this and the next
+    shared_log_weight: Any = None
 
 
 def _dtype_of(node: Node, dtype: np.dtype) -> np.dtype:
@@ -58,7 +53,8 @@ def prepare(
             value = np.asarray(value).astype(_dtype_of(node, dtype))
             values[index] = value.reshape(()) if value.size == 1 else value
     shape = np.broadcast_shapes(*{each.shape for each in step_inputs})
-    return StepValues(values, np.broadcast_to(found[0], shape) if stage.observes else None, np.dtype(dtype))
+    by_row = [np.broadcast_to(each, np.broadcast_shapes(shape, each.shape)) for each in found[: 2 * stage.observes]]
+    return StepValues(values, np.dtype(dtype), *by_row)
 
 
 class _Instruction(NamedTuple):
@@ -75,12 +71,11 @@ _INSTRUCTIONS: weakref.WeakKeyDictionary[Stage, dict[np.dtype, list[_Instruction
 
 def _instructions(stage: Stage, tables: np.ndarray, dtype: np.dtype) -> list[_Instruction]:
     body = stage.body
-    outputs = [index for _, index in stage.writes] + ([] if stage.weight is None else [stage.weight])
     # A ufunc's result is a new array. Any other function may hand back one of its arguments.
     fresh = [node.op in OPERATIONS and isinstance(OPERATIONS[node.op].function, np.ufunc) for node in body]
     shared = {arg for node, is_ufunc in zip(body, fresh, strict=True) if not is_ufunc for arg in node.args}
     instructions = []
-    for index, (node, freed) in enumerate(zip(body, last_uses(body, outputs), strict=True)):
+    for index, (node, freed) in enumerate(zip(body, last_uses(body, stage.outputs), strict=True)):
         if node.args:
             spares = [arg for arg in freed if fresh[arg] and arg not in shared and body[arg].kind == node.kind]
             spare, draws = spares[0] if spares and fresh[index] else None, node.op in SAMPLERS
@@ -133,6 +128,19 @@ def _leaves(stage: Stage, step_values: StepValues, row: int, state: Any, generat
     for index, value in step_values.values.items():
         values[index] = value[:, row, None] if value.ndim and value.shape[1] > 1 else value
     return values
+
+
+def peak_arrays(nodes: Sequence[Node], kept: Sequence[int], own: bool = False) -> int:
+    """The most arrays that evaluating the nodes holds at once. With `own`, the leaves' are not counted."""
+    # A matrix's entries are views of it, so it is counted as held to the end. Working it out takes a few copies.
+    sizes = [int(node.op != "element" and bool(node.args or not own)) for node in nodes]
+    held = peak = 0
+    for node, size, freed in zip(nodes, sizes, last_uses(nodes, kept), strict=True):
+        entries = len(node.args) * (node.op in MATRIX_OPERATIONS)
+        held += size + entries
+        peak = max(peak, held + 3 * entries)
+        held -= sum(sizes[index] for index in freed)
+    return peak
 
 
 def _fill(draw: Callable[..., Any], generators: Any, count: int, like: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """`smooth`: runs the filter, keeps its history on the device, and draws paths back through it."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,9 +12,8 @@ from cupf.data.series import Series, read_series
 from cupf.device.cuda import Device
 from cupf.device.memory import require_memory
 from cupf.engines.base import NO_MOMENTS, count_bytes, history_specs
-from cupf.errors import NoDensity
+from cupf.errors import NoDensity, warn
 from cupf.filtering.compiled import CompiledFilter
-from cupf.filtering.diagnostics import warn_of_failures
 from cupf.filtering.matching import trace_series
 from cupf.filtering.options import MAX_PARTICLES, Options, varied_of
 from cupf.filtering.smoothing.backward import Density, walk_back
@@ -58,7 +56,6 @@ class Smoother:
             state, results = compiled.run(series, key, on_span=history.on_span, progress=progress)
             log_likelihood, failed_at = results.log_likelihood, state.failed_at
             del compiled, state  # the walk back needs their memory
-            warn_of_failures(options, series, failed_at, stacklevel=3)
             history.make_safe(failed_at)
             with self._device.current(), progress_bar(distinct.size, progress, "step") as bar:
                 for filters, step, states, counts in self._walk_back(history, density, series):
@@ -121,11 +118,9 @@ def _warn_if_few(distinct: np.ndarray, possible: int, backward: bool) -> None:
     if fewest >= min(possible, 200) / 4:
         return
     remedy = "more particles or n_candidates" if backward else "more particles, or a shorter series"
-    warnings.warn(
+    warn(
         f"The paths have only {distinct.min()} distinct ancestor(s) at step {distinct.min(axis=0).argmin()}, so "
-        f"their mean there is noisy and their spread too small (see .distinct). Use {remedy}.",
-        RuntimeWarning,
-        stacklevel=4,
+        f"their mean there is noisy and their spread too small (see .distinct). Use {remedy}."
     )
 
 

@@ -1,0 +1,83 @@
+"""The error for a filter that meets a NaN."""
+
+import linecache
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from cupf.data.series import Series
+from cupf.device.arrays import device_of, to_host
+from cupf.engines.base import FilterState
+from cupf.errors import ModelError
+from cupf.filtering.diagnostics.replay import Origin, Replay
+from cupf.filtering.options import Options
+from cupf.ir.program import Program
+from cupf.tracer.attributes import public_attributes
+
+
+def nan_error(
+    options: Options, program: Program, series: Series, step: int, own: int, before: FilterState | None
+) -> ModelError:
+    """Filter number `own` of these met it at that step since the start. `before` is the state that led to it."""
+    which, model, series = options.settings.first_filter + own, options.model, series.select(np.array([own]))
+    varied = {name: each[own] for name, each in options.varied.items()}
+    listed = ", ".join(f"{name}={_brief(value)}" for name, value in (public_attributes(model) | varied).items())
+    span = series.span(program, step - series.first_step, step - series.first_step + 1)
+    origin = Replay(program, span, varied, options.settings.dtype).origin(_living(before, own, program, options))
+    causes = "".join(f"\n  - {cause}" for cause in _likely_causes(options, program, series))
+    error = ModelError(
+        f"A NaN reached a state or a weight at {series.step_and_time(step)} in filter {which}, with "
+        f"{type(model).__name__}({listed}).\n{_described(origin, program) if origin else ''}Likely causes:{causes}\n"
+        "Mend the model, or make the filter with on_nan='drop' to give such particles zero weight."
+    )
+    error._nan_at = step, which
+    return error
+
+
+def _living(state: FilterState | None, own: int, program: Program, options: Options) -> np.ndarray:
+    if state is None:
+        return np.zeros((1, program.n_states), options.settings.dtype)
+    with device_of(state.particles):
+        return to_host(state.particles[own])[to_host(state.log_weights[own]) > -np.inf]
+
+
+def _described(origin: Origin, program: Program) -> str:
+    x = program.layout.split(origin.state[: program.layout.size])
+    state = "{" + ", ".join(f"{name!r}: {_digits(x[name])}" for name in x) + "}" if isinstance(x, dict) else _digits(x)
+    text = f"It arose in the {'initial state' if origin.stage == 'initial' else f'{origin.stage}, for x = {state}'}"
+    if origin.line is None:
+        return f"{text}.\n"
+    source = linecache.getline(*origin.line).strip()
+    return f'{text}, in file "{origin.line[0]}", line {origin.line[1]}' + (f":\n    {source}\n" if source else ".\n")
+
+
+def _digits(value: Any) -> str:
+    """All that the dtype needs, since a count may be fractional in its last digit."""
+    return np.array2string(np.asarray(value), separator=", ", threshold=32, formatter={"float_kind": str})
+
+
+def _likely_causes(options: Options, program: Program, series: Series) -> list[str]:
+    causes = [
+        f"the input {name!r}, which holds NaN: fill its gaps, or pass the known rows as cupf.Interpolated"
+        for name, each in series.inputs.items()
+        if name in program.inputs_read and np.isnan(each.values).any()
+    ]
+    causes += [
+        "an argument outside a distribution's domain, such as a negative scale or mean, a probability above 1 or a "
+        "covariance that is not positive definite",
+        "the log or square root of a negative number, 0 / 0, inf - inf, or an infinite density",
+    ]
+    if program.has_samplers:
+        causes.append("a fractional or negative size in a binomial or multinomial draw: round counts with np.rint")
+        if options.settings.dtype == np.float32:
+            causes.append("a count above 2^24 (16,777,216), which float32 cannot hold exactly: use dtype='float64'")
+    if program.tables.size:
+        causes.append("a fractional or out-of-range index into an array attribute")
+    return causes
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, np.ndarray | np.generic):
+        return str(value.tolist()) if value.size <= 16 else f"array of shape {value.shape}"
+    return reprlib.repr(value)

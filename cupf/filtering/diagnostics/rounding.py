@@ -1,0 +1,76 @@
+"""Warns of a float32 state that is too large to take a step of 1."""
+
+from typing import Any
+
+import numpy as np
+
+from cupf.data.series import Series
+from cupf.device.arrays import device_of, to_host
+from cupf.engines.numpy import evaluate
+from cupf.errors import warn
+from cupf.ir.graph import BOOLEAN
+from cupf.ir.lowering import Stage
+from cupf.ir.program import Program
+
+_LARGEST_EXACT = 2**24
+_FILTERS, _PARTICLES = 64, 16  # that are drawn from `initial`
+_LOOKED_AT = 4096  # particles of the last step, and at least one of each filter
+_NARROW = 2**-16  # of a cloud's spread over its size: about a hundred steps of float32
+_CONTINUOUS = ("normal", "uniform", "log_gamma", "von_mises")
+_WHOLE = ("binomial", "poisson", "floor", "ceil", "trunc", "rint", "floor_divide")
+
+
+class RoundingCheck:
+    """A value that takes continuous noise is measured and not counted, so it may be large."""
+
+    def __init__(self, program: Program, dtype: np.dtype) -> None:
+        self._program, self._start_is_due = program, dtype == np.float32
+        self._counted = _noiseless(program.stages["transition"], program.layout.size) if dtype == np.float32 else []
+
+    def at_start(self, series: Series, constants: np.ndarray) -> None:
+        """Draws a few states from `initial`, on the host, for the first series alone."""
+        if not self._start_is_due or series.first_step:
+            return
+        program, size = self._program, self._program.layout.size
+        arrays = [constants, *series.span(program, 0, 1).step_inputs["initial"]]
+        count = min(max(map(len, arrays)), _FILTERS)
+        constants, *inputs = (each[np.linspace(0, len(each) - 1, count).astype(int)] for each in arrays)
+        values = evaluate.prepare(program, "initial", constants, inputs, np.float32)
+        blank = [np.zeros((count, _PARTICLES), np.float32)] * program.n_states
+        drawn, _ = evaluate.apply(program, "initial", values, 0, blank, [np.random.default_rng(0)] * count)
+        states = np.stack(drawn[:size], axis=-1)
+        with np.errstate(all="ignore"):
+            suspect = states.std(axis=1, keepdims=True, dtype=np.float64) < _NARROW * np.abs(states)
+        suspect[..., _noiseless(program.stages["initial"], size)] = True
+        self._check(np.where(suspect, states, 0), list(range(size)), "starts at")
+        self._start_is_due = False
+
+    def at_end(self, particles: Any) -> None:
+        if self._counted:
+            self._check(few_of(particles)[..., self._counted], self._counted, "has reached")
+
+    def _check(self, states: np.ndarray, positions: list[int], verb: str) -> None:
+        large = (np.abs(states) > _LARGEST_EXACT) & np.isfinite(states)
+        if large.any():
+            where = tuple(np.argwhere(large)[0])
+            warn(
+                f"{self._program.layout.labels[positions[where[-1]]]} {verb} {states[where]:.9g}, but above 2^24 "
+                "(16,777,216) float32 holds only some of the whole numbers, so small changes to it are lost. Use "
+                "dtype='float64', or a larger unit."
+            )
+            self._counted = []  # once is enough
+
+
+def few_of(particles: Any) -> np.ndarray:
+    """The first of each filter's, on the host."""
+    with device_of(particles):
+        return to_host(particles[:, : max(_LOOKED_AT // len(particles), 1)])
+
+
+def _noiseless(stage: Stage, size: int) -> list[int]:
+    """The positions in the model's state that the stage writes, and adds no continuous draw to."""
+    noisy: list[bool] = []
+    for node in stage.body:
+        passes_on = node.op not in _WHOLE and node.kind != BOOLEAN
+        noisy.append(node.op in _CONTINUOUS or (passes_on and any(noisy[arg] for arg in node.args)))
+    return [position for position, index in stage.writes if position < size and not noisy[index]]
