@@ -7,6 +7,8 @@ from support.views import scrambled
 import cupf
 from cupf.device.arrays import to_host
 
+pytestmark = pytest.mark.filterwarnings("error:icp")
+
 
 def surface(points, seed=0):
     u, v = np.random.default_rng(seed).uniform(-1, 1, (2, points))
@@ -78,6 +80,8 @@ def test_bad_arguments(xp):
         ({"target": cloud[:0]}, "target is empty"),
         ({"target": xp.asarray(holed)}, r"target\[7\].*not finite"),
         ({"source": cloud * 1e200}, r"source\[0\].*too large"),
+        ({"source": cloud * 1e-200}, "source has no coordinate as large"),
+        ({"init": rigid([0, 0, 0], [1e-9, 0, 0]).T}, r"init\.T"),
         ({"init": np.diag([1, 1, -1, 1])}, "init mirrors"),
         ({"init": np.diag([1, 1, 0, 1])}, "init mirrors or flattens"),
         ({"max_distance": -1}, "max_distance"),
@@ -90,11 +94,65 @@ def test_bad_arguments(xp):
             cupf.icp(**{"source": cloud, "target": cloud, "max_distance": 1} | changes)
 
 
-@pytest.mark.parametrize("unit", [1e-3, 1e4])
-def test_the_unit_of_length_does_not_matter(xp, unit):
-    source, target = surface(300, 1), surface(400, 2)
-    fit = cupf.icp(xp.asarray(source * unit), xp.asarray(target * unit), 0.1 * unit, max_iterations=0)
-    assert fit.fitness == np.mean(cdist(source, target).min(1) < 0.1)
+@pytest.mark.parametrize("same_points", [True, False])
+@pytest.mark.parametrize(("unit", "origin"), [(1e-3, 0), (1e-9, 0), (1e-60, 0), (1e12, 0), (1, 1e6), (1e-3, 1e3)])
+def test_the_unit_and_the_origin_do_not_matter(xp, unit, origin, same_points):
+    target, truth = surface(900), rigid([0.1, -0.15, 0.2], [0.1, -0.1, 0.05])
+    source = moved(surface(900, 0 if same_points else 1), np.linalg.inv(truth))
+    plain = cupf.icp(xp.asarray(source), xp.asarray(target), 0.5)
+    source_there, target_there = source * unit + origin, target * unit + origin
+    fit = cupf.icp(xp.asarray(source_there), xp.asarray(target_there), 0.5 * unit)
+    aligned = (moved(source_there, to_host(fit.transform)) - origin) / unit
+    assert np.abs(aligned - moved(source, to_host(plain.transform))).max() < 1e-7
+    assert np.abs(aligned - moved(source, truth)).max() < (1e-7 if same_points else 0.05)
+    assert (fit.fitness, fit.iterations, fit.converged) == (plain.fitness, plain.iterations, True)
+
+
+def test_a_far_point_does_not_end_the_fit_early(xp):
+    target, truth = np.concatenate([surface(900), [[0, 0, 1e6]]]), rigid([0, 0, 0.3], [0, 0, 0])
+    fit = cupf.icp(xp.asarray(moved(target, np.linalg.inv(truth))), xp.asarray(target), np.inf)
+    assert fit.converged and np.abs(to_host(fit.transform) - truth).max() < 1e-3
+
+
+@pytest.mark.parametrize("origin", [0, 100])
+@pytest.mark.parametrize("points", [2, 9])
+def test_a_line_is_not_turned_about(xp, dtype, points, origin):
+    for seed in range(5):
+        along, across = Rotation.from_quat(np.random.default_rng(seed).normal(size=4)).as_matrix()[:2]
+        line, truth = np.linspace(-1, 1, points)[:, None] * along, rigid(0.05 * across, [0.01, 0.02, -0.01])
+        source, target = (xp.asarray((cloud + origin).astype(dtype)) for cloud in (line, moved(line, truth)))
+        fit = cupf.icp(source, target, 0.5)
+        assert np.abs(to_host(fit.transform)[:3, :3] - truth[:3, :3]).max() < 1e-4
+        assert fit.converged and fit.inlier_rmse < 1e-4
+
+
+def test_a_line_rounded_far_away_is_not_turned_about_after_init(xp):
+    line = np.linspace(-1, 1, 9)[:, None] * [0.3, 0.5, 0.7]
+    source, target = (line + 1000).astype(np.float32), (line + 0.01).astype(np.float32)
+    fit = cupf.icp(xp.asarray(source), xp.asarray(target), 0.5, init=rigid([0, 0, 0], [-1000] * 3))
+    assert fit.converged and np.abs(to_host(fit.transform)[:3, :3] - np.eye(3)).max() < 1e-4
+
+
+def test_a_thin_cloud_is_turned_about_its_length(xp):
+    target, truth = surface(30) * [1, 1e-4, 1e-4], rigid([0.3, 0, 0], [0, 0, 0])
+    fit = cupf.icp(xp.asarray(moved(target, np.linalg.inv(truth))), xp.asarray(target), 0.5)
+    assert fit.converged and np.abs(to_host(fit.transform) - truth).max() < 1e-6
+
+
+@pytest.mark.parametrize(("dimensions", "pairs"), [(3, 1), (3, 2), (2, 1)])
+def test_too_few_pairs_to_place_the_cloud_are_reported(xp, dimensions, pairs):
+    source = 100 * surface(20)[:, :dimensions]
+    with pytest.warns(RuntimeWarning, match=f"its {pairs} pairs lie in a line.*max_distance"):
+        fit = cupf.icp(xp.asarray(source), xp.asarray(source[:pairs] + 0.01), 0.1)
+    assert not fit.converged and np.abs(moved(source, to_host(fit.transform)) - source - 0.01).max() < 1e-9
+
+
+@pytest.mark.parametrize("points", [10, 300])
+def test_a_line_whose_width_is_noise_is_reported(xp, points):
+    line = np.linspace(-1, 1, points)[:, None] * [0.3, 0.5, 0.7]
+    source, target = line + np.random.default_rng(0).normal(0, 0.003, (2, points, 3))
+    with pytest.warns(RuntimeWarning, match="lie in a line"):
+        assert not cupf.icp(xp.asarray(source), xp.asarray(target), 0.5).converged
 
 
 def test_clouds_of_one_point(xp):
