@@ -43,12 +43,15 @@ def main():
     # Walkers set out from the centre of every voxel in the mask, along its strongest direction.
     _, strongest = cupf.max_argmax(field[mask], axis=1)
     starts, headings = (rows.repeat(options.walkers, axis=0) for rows in (xp.argwhere(mask), directions[strongest]))
-    tracks = cupf.track(field, directions, starts, headings, step_size=0.25, max_angle=30, mask=mask, seed=1)
+    rules = {"step_size": 0.25, "max_angle": 30, "mask": mask, "seed": 1}
+    fibres = cupf.track(field, directions, starts, headings, **rules, both_ways=True)
+    longest = np.argsort(fibres.lengths.tolist())[-400:]
+    draw([np.array(fibres[n].tolist()) for n in longest], np.array(fibres.visits.tolist()))
 
-    lengths = np.array(tracks.lengths.tolist())
+    # The figure from DIPY is for walkers that go one way.
+    halves = cupf.track(field, directions, starts, headings, **rules)
     dipy = np.average(np.arange(len(odf["dipy_step_counts"])), weights=odf["dipy_step_counts"])
-    print(f"{len(tracks)} walkers took {lengths.mean():.2f} steps on average; DIPY's take {dipy:.2f}")
-    draw([np.array(tracks[n].tolist()) for n in lengths.argsort()[-400:]], np.array(tracks.visits.tolist()))
+    print(f"{len(halves)} walkers took {float(halves.lengths.mean()):.2f} steps on average; DIPY's take {dipy:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Probabilistic tractography: walkers that follow the directions which they draw from a field."""
 
+import dataclasses
+import functools
 import math
 from types import ModuleType
 from typing import Literal
@@ -10,6 +12,7 @@ from cupf.checks import integer, real_number
 from cupf.device.arrays import Array, device_of
 from cupf.ops.arguments import as_float, float_dtype, on_one_device, refuse_entries, require_array
 from cupf.ops.fields.draws import check_field
+from cupf.ops.fields.halves import first_steps, join
 from cupf.ops.fields.walks import Tracks, Walk, walk_on_cpu, walk_on_gpu
 from cupf.seeds import TRACKING, checked_seed, key
 
@@ -29,6 +32,7 @@ def track(
     max_steps: int = 1000,
     interpolation: Literal["trilinear", "nearest"] = "trilinear",
     seed: int | None = None,
+    both_ways: bool = False,
 ) -> Tracks:
     """Walks from `starts`, `(N, 3)`, through `field`, `(X, Y, Z, K)`, which weighs the axes `directions`, `(K, 3)`.
 
@@ -36,6 +40,8 @@ def track(
     than `max_angle` degrees from its heading. It draws among the rest, turns that direction forwards, and moves
     `step_size` along it. It stops when no weight is left, after `max_steps`, or before it would leave `mask` or the
     field. Lengths are in voxels, with integers at their centres. `headings` is `(N, 3)`, or `(3,)` for all walkers.
+    With `both_ways` each walker also goes back from its start, against its first step, and the two halves are joined:
+    `max_steps` limits each, and the start appears once.
     The method is that of DIPY's probabilistic tracking (Garyfallidis et al. 2014).
     """
     require_array(field=field, directions=directions, starts=starts, headings=headings)
@@ -47,6 +53,7 @@ def track(
         raise ValueError(f"interpolation is {interpolation!r}. Pass 'trilinear' or 'nearest'.")
     if real_number(step_size, "step_size") in (0, np.inf):
         raise ValueError(f"step_size is {step_size}. Pass a finite length above 0, in voxels.")
+    seed = checked_seed(seed)
     with device_of(field):
         walk = Walk(
             step_size=float(step_size),
@@ -54,14 +61,20 @@ def track(
             threshold=real_number(threshold, "threshold", 0, 1),
             max_steps=integer(max_steps, "max_steps", 0),
             trilinear=interpolation == "trilinear",
-            key=key(checked_seed(seed), TRACKING),
+            key=key(seed, TRACKING),
             field=field,
             directions=_unit_vectors(xp, directions, "directions"),
             starts=_checked_starts(xp, starts, field),
             headings=xp.broadcast_to(_unit_vectors(xp, headings.reshape(-1, 3), "headings"), starts.shape),
             mask=None if mask is None else _checked_mask(xp, mask),
         )
-        return walk_on_cpu(walk) if xp is np else walk_on_gpu(xp, walk)
+        run = walk_on_cpu if xp is np else functools.partial(walk_on_gpu, xp)
+        forwards = run(walk)
+        if not both_ways or not len(forwards):
+            return forwards
+        against = _unit_vectors(xp, -first_steps(xp, forwards, walk.headings), "headings")
+        backwards = run(dataclasses.replace(walk, headings=against, key=key(seed, TRACKING, 1)))
+        return join(xp, backwards, forwards, run(dataclasses.replace(walk, max_steps=0)).visits)
 
 
 def _check_shapes(field: Array, directions: Array, starts: Array, headings: Array, mask: Array) -> None:

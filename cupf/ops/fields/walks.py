@@ -22,7 +22,7 @@ class Tracks:
     """The walkers' paths, on the field's device. `tracks[n]` is walker n's `(lengths[n] + 1, 3)` points."""
 
     lengths: Array  # (N,) int64: the steps that each walker took
-    points: Array  # (lengths.sum() + N, 3) float64: one walker after another, each from its start
+    points: Array  # (lengths.sum() + N, 3) float64: one walker after another
     visits: Array  # (X, Y, Z) int64: the points that lie nearest to each voxel, starts included
 
     def __len__(self) -> int:

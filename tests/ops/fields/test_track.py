@@ -95,6 +95,44 @@ def test_walkers_stop_before_they_leave(xp):
         tracks[3]
 
 
+def test_both_ways_joins_the_halves_at_the_start(xp):
+    starts, headings = [[2, 0, 1], [5, 0, 1], [0, 0, 1], [2, 0, 1]], [[1, 0, 0], [1, 0, 0], [1, 0, 0], [0, 1, 0]]
+    tracks = corridor(xp, starts=starts, headings=headings, max_steps=3, both_ways=True)
+    assert all(isinstance(array, xp.ndarray) for array in (tracks.lengths, tracks.points, tracks.visits))
+    assert tracks.lengths.tolist() == [6, 3, 3, 0]
+    wanted = [-0.4, 0.4, 1.2, 2, 2.8, 3.6, 4.4], [2.6, 3.4, 4.2, 5], [0, 0.8, 1.6, 2.4], [2]
+    for points, along in zip(tracks, wanted, strict=True):
+        assert to_host(points) == pytest.approx(np.array([[x, 0, 1] for x in along]))
+    assert to_host(tracks.visits)[:, 0, 1].tolist() == [3, 2, 4, 3, 3, 1]
+    assert corridor(xp, starts=np.zeros((0, 3)), both_ways=True).points.shape == (0, 3)
+    assert corridor(xp, max_steps=0, both_ways=True).points.tolist() == [[2, 0, 1]]
+
+
+def test_both_ways_adds_to_the_same_forward_half_without_a_sharp_bend(xp):
+    rng = np.random.default_rng(0)
+    starts, directions = rng.uniform(-0.4, 4.4, (200, 3)), rng.normal(size=(300, 3))
+    arguments = {"field": np.ones((5, 5, 5, 300), np.float32), "directions": directions, "starts": starts}
+    arguments |= {"step_size": 0.2, "max_angle": 25, "max_steps": 6, "seed": 1}
+    one_way, tracks, again = (corridor(xp, **arguments, both_ways=both) for both in (False, True, True))
+    assert tracks.points.tolist() == again.points.tolist()
+    assert (tracks.lengths - one_way.lengths).max() == 6
+    for whole, half in zip(map(to_host, tracks), map(to_host, one_way), strict=True):
+        assert np.array_equal(whole[-len(half) :], half)
+        steps = np.diff(whole, axis=0) / 0.2
+        assert np.allclose(np.linalg.norm(steps, axis=1), 1)
+        assert ((steps[1:] * steps[:-1]).sum(1) > np.cos(np.radians(25.001))).all()
+    visits = np.zeros((5, 5, 5), int)
+    np.add.at(visits, tuple(np.rint(to_host(tracks.points)).astype(int).T), 1)
+    assert np.array_equal(to_host(tracks.visits), visits)
+
+
+def test_the_two_halves_draw_independently(xp):
+    arguments = {"field": np.ones((3, 3, 3, 2), np.float32), "directions": [[1, 0, 0], [1, 1, 0]]}
+    arguments |= {"starts": np.ones((4000, 3)), "max_angle": 60, "max_steps": 1, "seed": 1}
+    sideways = to_host(corridor(xp, **arguments, both_ways=True).points).reshape(4000, 3, 3)[..., 1] != 1
+    assert scipy.stats.chisquare(np.bincount(2 * sideways[:, 0] + sideways[:, 2], minlength=4)).pvalue > 1e-5
+
+
 def test_the_other_reasons_to_stop(xp):
     mask = np.ones((6, 2, 2), np.uint8)
     mask[4, 0, 1] = 0
