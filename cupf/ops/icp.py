@@ -178,9 +178,9 @@ def _pairs_fix_source(xp: ModuleType, source: Array, moments: PairMoments, round
 def _has_settled(before: PairMoments, after: PairMoments, points: int, tolerance: float) -> bool:
     if not after.pairs or abs(after.pairs - before.pairs) >= tolerance * points:
         return False
-    # Three radii each way. A few far points inflate that, so a close fit must also settle beside its own distances.
+    # The size is three radii each way. A few far points would inflate it, so the pairs' distances cap it.
     size = min(6 * _radius(after), 1000 * _rmse(after))
-    # At the default tolerance this is some tens of ulps: the distances of an exact fit never stop changing by a few.
+    # Rounding keeps changing the distances of an exact fit. At the default tolerance this allows some tens of ulps.
     least_size = 1e-8 * (float(np.linalg.norm(after.target_mean)) + _radius(after))
     return abs(_rmse(after) - _rmse(before)) <= tolerance * max(size, least_size)
 
