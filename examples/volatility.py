@@ -35,7 +35,7 @@ def main():
 
     options = parse_options()
     try:
-        prices = read_prices(options.csv, options.column)
+        prices = read_prices(options.csv, options.column, options.dates, options.decimal)
     except ValueError as error:
         sys.exit(str(error))
     returns = 100 * np.log(prices).diff().iloc[1:]  # NaN beside a missing price: the filter steps over it
@@ -62,7 +62,9 @@ def main():
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("csv", nargs="?", default=Path(__file__).parent / "data" / "eur_gbp.csv")
-    parser.add_argument("--column", help="the name of the prices, if there are several columns")
+    parser.add_argument("--column", help="the name or number of the prices' column, if there are several")
+    parser.add_argument("--dates", choices=("dmy", "mdy", "ymd"), help="the order in a date such as 01/02/03")
+    parser.add_argument("--decimal", choices=("point", "comma"), help="the decimal mark, where 1,234 may be either")
     parser.add_argument("--mu", type=float, default=Volatility.mu, help="the mean log-variance of a return in percent")
     parser.add_argument("--particles", type=int, default=100_000)
     return parser.parse_args()

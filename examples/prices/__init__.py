@@ -1,101 +1,186 @@
-"""Reads dated prices from a CSV file, and refuses what could be read in two ways."""
+"""Reads dated prices from a CSV file, and refuses what could be read in two ways.
+
+The data are the rows that have a date. A row above them names the columns, and any other row is a note.
+"""
 
 import csv
+import io
 import re
-import warnings
+from collections import Counter, defaultdict
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from pandas.tseries.api import guess_datetime_format
 
-LAYOUT = """The file should be UTF-8 text, with no title above its header, and a column each of dates and of prices:
+from .cells import date_style, is_gap, is_number, read_dates, read_numbers
+
+LAYOUT = """The file should be UTF-8 text, with a column of dates and one of prices:
 
     date,price
     2020-01-02,0.8483
     2020-01-03,0.8512"""
-DATE_NAMES = ("date", "datetime", "timestamp", "time", "day")
-PRICE_NAMES = ("adj close", "close", "price", "rate")
+DATE_NAMES = ("date", "datetime", "timestamp", "observation date", "datum", "fecha", "data", "time", "day", "year")
+PRICE_NAMES = ("adj close", "adjusted close", "close", "close/last", "price", "rate", "last", "obs value", "value")
+NOT_PRICES = re.compile(r"vol(ume)?|notes?|comments?|.*%.*")
+COMMENT_OR_TOTAL = re.compile(r"#(?!#+$|[A-Z/]+!?$)|(?i:.*total)")  # ##### and #REF! are a spreadsheet's errors
+LIKE_A_DATE = re.compile(r"^\d+\D+\d|^\w+ \d+, \d|^\d{5}|^#[#A-Z]")
+SAMPLE = 1000  # the lines in which the separator and the dates are looked for
 LARGEST_JUMP = 100  # a thousands separator read as a decimal mark makes one of about 1,000
 
 
-def read_prices(path, column=None):
-    """A Series of prices, oldest first and NaN where one is missing. Raises ValueError."""
+def read_prices(path, column=None, dates=None, decimal=None):
+    """A Series of prices, oldest first and NaN where one is missing. Raises ValueError.
+
+    `column` is the prices' name or number; `dates` is "dmy", "mdy" or "ymd"; `decimal` is "point" or "comma".
+    """
     try:
-        table = _read_table(path)
-        dates = table.pop(_named(table, DATE_NAMES) or table.columns[0])
-        prices = _prices(table[_price_column(table, column)])
-        prices = prices.set_axis(_dates(dates)).sort_index()
-        _check_series(prices)
+        rows, date_at, style = _read_rows(Path(path).read_text("utf-8-sig"))
+        above, header_line, data = _split(rows, date_at, style)
+        price_at, name = _price_column(above, header_line, data, date_at, column)
+        _check_notes({line: rows[line] for line in rows if line > header_line}, data, date_at, price_at)
+        prices = read_numbers(_column(data, price_at), name, decimal)
+        return _series(list(data), read_dates(_column(data, date_at), dates), prices).rename(name)
+    except UnicodeDecodeError:
+        raise ValueError(f'Cannot read {path}: it is not UTF-8 text. Save it as "CSV UTF-8".\n\n{LAYOUT}') from None
     except (OSError, ValueError, csv.Error) as error:
         raise ValueError(f"Cannot read {path}: {error}\n\n{LAYOUT}") from None
-    return prices
 
 
-def _read_table(path):
-    """The cells as text, without empty rows and columns."""
-    table = pd.read_csv(path, sep=None, engine="python", dtype=str, encoding="utf-8-sig", skipinitialspace=True)
-    if not isinstance(table.index, pd.RangeIndex):
+def _read_rows(text):
+    """The rows, and the column and style of their dates. The separator is the one that sets the most dates apart."""
+    sample = "\n".join(text.split("\n")[:SAMPLE])
+    found = {separator: _date_column(_rows(sample, separator)) for separator in ",;\t| "}
+    separator = max(found, key=lambda each: found[each][0] / (2 if each == " " else 1))  # titles have spaces too
+    rows, (count, date_at, style) = _rows(text, separator), found[separator]
+    if not rows:
+        raise ValueError("it is empty.")
+    if not count:
+        lines = list(rows)
+        if any(_key(cell) in DATE_NAMES for cell in rows[lines[-1]]) or not re.search(r"\n.*\d", text.strip()):
+            raise ValueError("it has a header, but no rows of data below it.")
+        line = lines[len(lines) // 2]
         raise ValueError(
-            "its rows have more fields than its first line. Remove any title above the header, and commas in prices."
+            f"no row has a date and a price, each in its own column. Line {line} holds {rows[line]}. "
+            "Write dates as year-month-day or, if they are plain numbers, name their column 'date'."
         )
-    table = table.apply(lambda cells: cells.str.strip()).replace("", None).rename(columns=str.strip)
-    table = table.dropna(how="all").dropna(how="all", axis=1)
-    if len(table.columns) < 2 or table.columns.has_duplicates:
-        raise ValueError("its first line must name a column of dates and one of prices. Remove any title above it.")
-    return table
+    for line, row in rows.items():
+        swallowed = "\n".join(cell.partition("\n")[2] for cell in row if "\n" in cell)
+        if swallowed and _date_column(_rows(swallowed, separator))[0]:
+            raise ValueError(f"line {line} opens a quote that runs on into other rows. Close it, or remove it.")
+    return rows, date_at, style
 
 
-def _named(table, names):
-    """The column that has the first of these names, in any letter case."""
-    return next((column for name in names for column in table if column.lower() == name.lower()), None)
+def _rows(text, separator):
+    """The rows that are not empty, by the line on which each begins."""
+    reader, rows, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), {}, 1
+    for row in reader:
+        if any(cells := [cell.strip() for cell in row]):
+            rows[line] = cells
+        line = reader.line_num + 1
+    return rows
 
 
-def _price_column(table, wanted):
-    name = _named(table, [wanted] if wanted else [*PRICE_NAMES, *(table if len(table.columns) == 1 else [])])
-    if name is None or (f"{name}.1" in table and not wanted):  # pandas numbers a name that repeats
-        raise ValueError(f"choose the prices among the columns {list(table)}, with --column NAME.")
-    if name.replace(".", "").replace(",", "").isdecimal() and not wanted:
-        raise ValueError(f"its first line holds the number {name}, where the name of the prices should be.")
-    return name
+def _date_column(rows):
+    """How many dates there are, their column and their style. A plain number is a date only below a date's name."""
+    counts, ranks = Counter(), defaultdict(int)
+    for row in rows.values():
+        for at, cell in enumerate(row if len(row) > 1 else []):
+            if (style := date_style(cell)) and (style != "number" or ranks[at]):
+                counts[at, style] += 1
+            elif _key(cell) in DATE_NAMES:
+                ranks[at] = max(ranks[at], len(DATE_NAMES) - DATE_NAMES.index(_key(cell)))
+
+    def likeness(found):
+        at, style = found
+        return max(ranks[at], 1), counts[found], style == "day"  # "year", of rank 1, gives way to whole dates
+
+    best = max(counts, key=likeness, default=(0, None))
+    return counts[best], *best
 
 
-def _prices(cells):
-    # Commas are decimal marks if there are no points. Were they all thousands, the returns would be the same.
-    text = cells if cells.str.contains(".", regex=False).any() else cells.str.replace(",", ".")
-    prices = pd.to_numeric(text, errors="coerce").astype(float)
-    wrong = cells.notna() & ~(np.isfinite(prices) & (prices > 0))
-    if wrong.any():
-        raise ValueError(
-            f"column {cells.name!r} holds {cells[wrong].iloc[0]!r}, which is not a plain positive number. "
-            "Remove any title, thousands separators and currency signs, and leave a missing price empty."
-        )
-    return prices
+def _split(rows, date_at, style):
+    """The rows above the data, the line of the header among them (0 for none), and the data."""
+    dates = _column(rows, date_at)
+    others = {line: row[:date_at] + row[date_at + 1 :] for line, row in rows.items()}
+    dated = [line for line in rows if date_style(dates[line]) == style and not rows[line][0].startswith("# ")]
+    priced = [line for line in dated if re.search(r"\d", "".join(others[line]))] or dated or [0]
+    # Beyond the first and last price, a date after a word is a note, such as "Exported,2024-03-01".
+    dated = {line for line in dated if priced[0] <= line <= priced[-1] or all(map(is_gap, rows[line][:date_at]))}
+    above = {line: row for line, row in rows.items() if line < priced[0] and line not in dated}
+
+    def likeness(line):
+        names = {_key(cell) for cell in others[line]} - {""}
+        return _key(dates[line]) in DATE_NAMES, not names.isdisjoint(PRICE_NAMES), bool(dates[line]), line
+
+    def may_be_header(line):
+        mistyped = LIKE_A_DATE.search(dates[line]) and any(map(is_number, others[line]))
+        return any(others[line]) and date_style(others[line][0]) != "day" and not mistyped
+
+    header_line = max(filter(may_be_header, above), key=likeness, default=0)
+    return above, header_line, {line: rows[line] for line in sorted(dated) if line > header_line}
 
 
-def _dates(cells):
-    if cells.isna().any():
-        raise ValueError(f"row {cells.isna().idxmax() + 1} below the header has no date in column {cells.name!r}.")
-    with warnings.catch_warnings(action="ignore"):  # pandas warns where only one order of day and month fits
-        guesses = {guess_datetime_format(cells.iloc[0], dayfirst=first) for first in (False, True)}
-    forms = sorted(form for form in guesses if form and not re.match("%Y.?%d", form))
-    readings = [pd.to_datetime(cells, format=form, errors="coerce", utc=True) for form in forms]
-    complete = [dates for dates in readings if dates.notna().all()]
-    if not complete:
-        unread = max((dates.isna().idxmax() for dates in readings), default=cells.index[0])
-        raise ValueError(f"column {cells.name!r} holds {cells[unread]!r}. Write every date as year-month-day.")
-    if (differ := complete[0] != complete[-1]).any():
-        raise ValueError(f"in {cells[differ].iloc[0]!r} the day or the month may be first. Write year-month-day.")
-    return pd.DatetimeIndex(complete[0]).tz_localize(None)
+def _price_column(above, header_line, data, date_at, wanted):
+    """The column of the prices, and its name."""
+    header = above.get(header_line) or [f"column {at + 1}" for at in range(max(map(len, data.values()), default=0))]
+    named = [at for at, name in enumerate(header) if name and at != date_at]
+    for line, row in data.items():
+        if len(row) > len(header) and any(map(is_number, row[max(date_at, *named) + 1 :])):
+            raise ValueError(f"line {line} has more fields than the header. Put quotes round any commas in prices.")
+    cells = {at: _column(data, at).values() for at in range(len(header)) if at != date_at}
+    empty = {at for at in cells if all(map(is_gap, cells[at]))}
+
+    if wanted:  # any row above may name a column, as the tickers do in a file of yfinance's
+        names = {at: [str(at + 1), header[at], *_column(above, at).values()] for at in cells}
+        fitting = [at for at in cells if wanted.strip().lower() in map(str.lower, names[at])]
+    else:
+        fitting = [at for at in named if not NOT_PRICES.fullmatch(_key(header[at]))]
+        fitting = [at for at in fitting if at in empty or any(map(is_number, cells[at]))] or fitting or named
+    usual = [[at for at in fitting if _key(header[at]) == name] for name in PRICE_NAMES]
+    fitting = min(filter(None, usual), key=empty.issuperset, default=fitting)  # the first that has prices
+    if len(fitting) != 1:
+        columns = ", ".join(f"{at + 1} {header[at]!r}" for at in cells if header[at] or at not in empty)
+        raise ValueError(f"choose the prices among the columns {columns}, with --column NAME or --column NUMBER.")
+    if fitting[0] in empty:
+        raise ValueError(f"column {header[fitting[0]]!r} is empty. Fill in its prices, or pass another with --column.")
+    return fitting[0], header[fitting[0]]
 
 
-def _check_series(prices):
-    if prices.index.has_duplicates:
-        raise ValueError(f"{prices.index[prices.index.duplicated()][0]} has more than one price. Keep one series.")
-    if not prices.diff().count():
+def _check_notes(rows, data, date_at, price_at):
+    """A price whose date is missing or mistyped must not pass for a note, as a total or a comment does."""
+    dates, prices = _column(rows, date_at), _column(rows, price_at)
+    priced = [line for line in data if not is_gap(prices[line])]
+    for line, row in rows.items():
+        if line in data or not is_number(prices[line]) or COMMENT_OR_TOTAL.match(next(filter(None, row))):
+            continue
+        if priced[0] < line < priced[-1] or is_gap(dates[line]) or LIKE_A_DATE.search(dates[line]):
+            raise ValueError(f"line {line} has a price, but {dates[line]!r} is no date. Write it as the others are.")
+
+
+def _series(lines, dates, prices):
+    """The prices in the order of time, under their local dates. A row that only repeats another is dropped."""
+    table = pd.DataFrame(dates, columns=["local", "instant"]).assign(line=lines, price=prices)
+    table = table.sort_values(["instant", "price"]).drop_duplicates(["instant", "price"])
+    table = table[table.price.notna() | ~table.instant.duplicated()]
+    if len(twice := table[table.instant.duplicated(keep=False)]):
+        first, second = sorted(twice.line.iloc[:2])
+        raise ValueError(f"{twice.local.iloc[0]} has more than one price, on lines {first} and {second}. Keep one.")
+    if not table.price.diff().count():
         raise ValueError("a return needs two prices in a row.")
-    jumps = np.log(prices.dropna()).diff().abs()
+    jumps = np.log(table.price.dropna()).diff().abs()
     if jumps.max() > np.log(LARGEST_JUMP):
+        row = table.loc[jumps.idxmax()]
         raise ValueError(
-            f"the price changes more than {LARGEST_JUMP}-fold on {jumps.idxmax().date()}. "
-            "Check that row, and remove thousands separators."
+            f"the price changes more than {LARGEST_JUMP}-fold, to {row.price} on line {row.line}. Check that row. "
+            "If points separate thousands, pass --decimal comma."
         )
+    return pd.Series(table.price.to_numpy(), pd.DatetimeIndex(table.local.to_numpy()))
+
+
+def _column(rows, at):
+    return {line: row[at] if at < len(row) else "" for line, row in rows.items()}
+
+
+def _key(name):
+    """A column's name without its case, unit and punctuation: "<CLOSE>" and "Close (USD)" are both "close"."""
+    return " ".join(re.sub(r"\([^%]*\)|\[[^%]*\]|[<>*#._]", " ", name).lower().split())

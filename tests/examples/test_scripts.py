@@ -55,6 +55,12 @@ def test_volatility_of_the_users_prices(run, tmp_path):
     assert_plot_saved(done, tmp_path)
 
 
+def test_volatility_of_prices_that_could_be_read_in_two_ways(run, tmp_path):
+    (tmp_path / "prices.csv").write_text("date;price\n01/02/2021;998\n01/03/2021;1,002\n")
+    done = run("volatility", "prices.csv", "--dates", "dmy", "--decimal", "point", "--particles", "100")
+    assert printed(done, r"Data: +(.+)") == "1 returns of 'price', 0 missing, 2021-02-01 to 2021-03-01"
+
+
 def test_a_file_that_cannot_be_read_gets_a_message_and_no_plot(run, tmp_path):
     done = run("volatility", "absent.csv")
     assert done.returncode == 1 and "absent.csv" in done.stderr and "date,price" in done.stderr
