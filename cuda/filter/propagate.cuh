@@ -102,8 +102,13 @@ __device__ __forceinline__ void propagate(const Arguments& args, const RealConst
   if (!ADVANCE && k == 0 && args.state.initialise) propagator.run<Initial>(tile, table.initial());
   propagator.run<BeginStep>(tile, table.begin_step(k));
 #pragma unroll 1
-  for (int substep = step.first_substep; substep < step.end_substep; ++substep)
+  for (int substep = step.first_substep; substep < step.end_substep; ++substep) {
+#if __CUDA_ARCH__ >= 1000
+    // For these cards the compiler would load every constant before the loop, and spill those of a dense model.
+    asm volatile("" ::: "memory");
+#endif
     propagator.run<Transition>(tile, table.transition(args, substep), ADVANCE ? args.given.noise : nullptr);
+  }
   if (Transition::WEIGHS) lived &= living(tile);
   propagator.run<Observation>(tile, table.observation(k));
 

@@ -58,7 +58,7 @@ __device__ __forceinline__ T log_gamma_bend(T x, T step) {
   return step * (v + (1 + v) * excess) - v * (1 + excess) + (stirling_error(x + step) - stirling_error(x));
 }
 
-// Transformed rejection with squeeze, BTRS (Hörmann 1993), for a mean of at least SEARCH_BELOW. It works with the
+// Transformed rejection with squeeze, BTRS (Hoermann 1993), for a mean of at least SEARCH_BELOW. It works with the
 // step from the mode, which stays exact where the count itself is rounded. The true mean is `mean + mean_error`.
 template <class T>
 __device__ __forceinline__ T count_by_rejection(Stream& stream, T n, T p, T mean, T mean_error) {
