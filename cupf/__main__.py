@@ -9,7 +9,7 @@ import numpy as np
 import scipy.stats
 
 import cupf
-from cupf.device.cuda import device_info, missing, too_old
+from cupf.device.cuda import describe, device_info, missing, unusable
 
 _PACKAGES = ("numpy", "scipy", "cupy", "cupy-cuda12x", "cupy-cuda13x", "pandas", "matplotlib", "arviz", "distributed")
 _Y = np.array([0.3, -0.4, 1.2, 0.7, -0.5, -0.2])
@@ -43,12 +43,9 @@ def list_gpus() -> list[str]:
     show("NVRTC", "{}.{}".format(*cupy.cuda.nvrtc.getVersion()))
     indices = range(cupy.cuda.runtime.getDeviceCount())
     for index in indices:
-        found = device_info(index)
-        show(
-            "GPU",
-            too_old(index) or "cuda:{}, {}, compute capability {}.{}".format(index, found.name, *found.capability),
-        )
-    return [f"cuda:{index}" for index in indices if not too_old(index)]
+        alone = "" if device_info(index).cooperative else ", but no cooperative launches: one large filter is slow"
+        show("GPU", unusable(index) or describe(index) + alone)
+    return [f"cuda:{index}" for index in indices if not unusable(index)]
 
 
 def check(device: str, n_particles: int, dtype: str) -> bool:

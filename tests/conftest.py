@@ -14,6 +14,8 @@ from cupf.device.cuda import missing
 from cupf.engines.cuda.engine import CudaEngine
 from cupf.engines.numpy.engine import NumpyEngine
 
+pytest_plugins = ["support.device.other_machines"]
+
 
 def pytest_addoption(parser):
     parser.addoption(

@@ -35,7 +35,7 @@ def test_it_needs_no_optional_package():
     absent = dict.fromkeys(["cupy", "cuda", "pandas", "matplotlib", "arviz", "distributed", "cloudpickle"])
     script = f"import runpy, sys; sys.modules.update({absent}); runpy.run_module('cupf', run_name='__main__')"
     printed = run_python("-c", script)
-    assert "pip install" in printed and passed_on("cpu", printed)
+    assert ("macOS" if sys.platform == "darwin" else "pip install") in printed and passed_on("cpu", printed)
 
 
 @pytest.mark.gpu

@@ -2,16 +2,22 @@
 
 import contextlib
 import functools
+import os
 import re
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 _OLDEST = (7, 5)  # compute capability
-_INSTALL = "From cupf's source folder, run pip install '.[cuda12]' (or '.[cuda13]' for CUDA 13)"
+# Advice puts double quotes round a requirement, since cmd.exe takes no others.
+_INSTALL = (
+    "From cupf's source folder, run "
+    'pip install ".[cuda12]", or ".[cuda13]" for CUDA 13 or beside PyTorch 2.11 or later'
+)
 _DRIVER = "It needs an NVIDIA card, and a driver from version 525 for CuPy's CUDA 12 build or 580 for its CUDA 13 build"
 
 
@@ -24,6 +30,14 @@ class DeviceInfo:
     shared_bytes: int  # the most that one block can ask for
     cache_bytes: int  # L2
     capability: tuple[int, int] = _OLDEST
+    hertz: float = 1.5e9  # of its multiprocessors, at most
+    float64_ratio: int = 32  # how many times slower than float32 it is: 2 on an H100, 64 on a GeForce
+    cooperative: bool = True  # whether the blocks of a launch can be made to run together
+
+    @property
+    def lanes(self) -> int:
+        """How many float32 results a multiprocessor gives in a cycle."""
+        return 64 if self.capability <= (8, 0) else 128
 
 
 @dataclass(frozen=True)
@@ -55,6 +69,8 @@ def missing() -> str | None:
     try:
         import cupy
     except Exception as error:  # two builds of CuPy laid over each other fail in many ways
+        if sys.platform == "darwin":
+            return "CUDA does not run on macOS. Use Linux or Windows, with an NVIDIA card."
         return f"CuPy cannot be imported ({error}). {_INSTALL}."
     try:
         count = cupy.cuda.runtime.getDeviceCount()
@@ -62,32 +78,67 @@ def missing() -> str | None:
         return f"CUDA finds no usable GPU ({error}). {_DRIVER}. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
     if not count:
         return "CUDA finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
-    if all(too_old(index) for index in range(count)):
-        return too_old(0)
+    if all(_too_old(index) for index in range(count)):
+        return _too_old(0)
     try:
         cupy.cuda.nvrtc.getVersion()
     except Exception as error:
-        return f"NVRTC, which compiles the kernels, cannot be loaded ({error}). {_INSTALL}."
-    if _lacks_headers():
-        return f"the CUDA headers, which CuPy needs to compile anything, cannot be found. {_INSTALL}, or set CUDA_PATH."
+        return f"NVRTC, which compiles the kernels, cannot be loaded ({error}). {_install_nvrtc(cupy)}."
+    if all(faults := [unusable(index) or "" for index in range(count)]):
+        return " ".join(faults)
+    if not _has_headers(cupy):
+        remedy = f"{_install_nvrtc(cupy)}, or set CUDA_PATH."
+        return f"the CUDA headers, which CuPy needs to compile anything, cannot be found. {remedy}"
     return None
 
 
-def too_old(index: int) -> str | None:
-    """Why that GPU cannot run the kernels; None if it can."""
+def unusable(index: int) -> str | None:
+    """Why that GPU cannot run the kernels, with the remedy; None if it can. NVRTC must be there."""
+    return _too_old(index) or _too_new(index)
+
+
+def describe(index: int) -> str:
     found = device_info(index)
-    if found.capability >= _OLDEST:
+    return "cuda:{}, {}, has compute capability {}.{}".format(index, found.name, *found.capability)
+
+
+def _too_old(index: int) -> str | None:
+    if device_info(index).capability >= _OLDEST:
         return None
-    has, needs = (f"{major}.{minor}" for major, minor in (found.capability, _OLDEST))
-    return f"cuda:{index}, {found.name}, has compute capability {has}. Use a card of {needs} (Turing) or later."
+    return "{}. Use a card of {}.{} (Turing) or later.".format(describe(index), *_OLDEST)
 
 
-def _lacks_headers() -> bool:
+def _too_new(index: int) -> str | None:
+    import cupy
+
+    card, known = device_info(index).capability, [divmod(each, 10) for each in cupy.cuda.nvrtc.getSupportedArchs()]
+    # For a later card CuPy takes NVRTC's newest target. Its machine code runs on that generation, and its PTX on any.
+    newest_runs = card[0] == max(known)[0] or os.environ.get("CUPY_COMPILE_WITH_PTX") == "1"
+    if card in known or (card > max(known) and newest_runs):
+        return None
+    return (
+        "{}, for which NVRTC {}.{} cannot compile. ".format(describe(index), *cupy.cuda.nvrtc.getVersion())
+        + f"{_install_nvrtc(cupy)}. If that is not enough, replace CuPy with its build for a later CUDA."
+    )
+
+
+def _install_nvrtc(cupy: ModuleType) -> str:
+    """For the CUDA that this CuPy was built for: the wrong one of cupf's extras would overwrite it."""
+    major = cupy.cuda.runtime.runtimeGetVersion() // 1000
+    return f'Run pip install --upgrade "cuda-toolkit[nvrtc,cudart]=={major}.*"'
+
+
+def _has_headers(cupy: ModuleType) -> bool:
+    """Looks where CuPy does."""
+    if cupy.__version__.startswith("14.0."):  # it also reads a toolkit's, and has its own for CUDA 12.0 and 12.1
+        toolkit = cupy.cuda.get_cuda_path()
+        if cupy.cuda.nvrtc.getVersion() < (12, 2) or (toolkit and Path(toolkit, "include/cuda_fp16.h").exists()):
+            return True
     try:
-        from cuda.pathfinder import find_nvidia_header_directory  # where CuPy looks
+        from cuda.pathfinder import find_nvidia_header_directory
     except ImportError:
-        return False
-    return find_nvidia_header_directory("cudart") is None
+        return True
+    return find_nvidia_header_directory("cudart") is not None
 
 
 def choose(device: str) -> Device:
@@ -96,7 +147,7 @@ def choose(device: str) -> Device:
         raise ValueError(f"device is {device!r}. Pass 'auto', 'cpu', 'cuda', or 'cuda:1' for a GPU by its number.")
     if device == "cpu":
         return CPU
-    if not (fault := missing() or too_old(index := _index(device))):
+    if not (fault := missing() or unusable(index := _index(device))):
         return Device(f"cuda:{index}" if index or ":" in device else "cuda", index)
     if device != "auto":
         raise RuntimeError(f"device={device!r} needs a GPU, but {fault} Or pass device='cpu'.")
@@ -118,6 +169,15 @@ def _index(device: str) -> int:
 def device_info(index: int) -> DeviceInfo:
     import cupy
 
-    found = cupy.cuda.runtime.getDeviceProperties(index)
-    sizes = found["multiProcessorCount"], found["sharedMemPerBlockOptin"], found["l2CacheSize"]
-    return DeviceInfo(found["name"].decode(), *sizes, (found["major"], found["minor"]))
+    runtime = cupy.cuda.runtime
+    found = runtime.getDeviceProperties(index)
+    return DeviceInfo(
+        name=found["name"].decode(),
+        multiprocessors=found["multiProcessorCount"],
+        shared_bytes=found["sharedMemPerBlockOptin"],
+        cache_bytes=found["l2CacheSize"],
+        capability=(found["major"], found["minor"]),
+        hertz=1e3 * runtime.deviceGetAttribute(runtime.cudaDevAttrClockRate, index),
+        float64_ratio=runtime.deviceGetAttribute(runtime.cudaDevAttrSingleToDoublePrecisionPerfRatio, index),
+        cooperative=bool(runtime.deviceGetAttribute(runtime.cudaDevAttrCooperativeLaunch, index)),
+    )

@@ -1,7 +1,10 @@
 """Whatever is missing for a GPU, the CPU works, "auto" falls back, and "cuda" says what to do."""
 
+import os
+import re
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from support.checks import assert_same
@@ -9,7 +12,15 @@ from support.device.lockstep import emulated_gpu
 from support.models import WALK_Y, Walk
 
 import cupf
-from cupf.device.cuda import Device, choose
+from cupf.__main__ import list_gpus
+from cupf.device.cuda import Device, choose, missing
+
+# What each NVRTC compiles for, from Turing on.
+TARGETS = {(12, 0): (75, 80, 86, 87, 89, 90)}
+TARGETS[12, 6] = TARGETS[12, 0]
+TARGETS[12, 8] = (*TARGETS[12, 6], 100, 101, 120)
+TARGETS[12, 9] = (*TARGETS[12, 8], 103, 121)
+TARGETS[13, 0] = (*TARGETS[12, 6], 88, 100, 103, 110, 120, 121)
 
 
 def raising(message):
@@ -26,12 +37,20 @@ def machine(tmp_path):
         runtime = cupy.cuda.runtime
         usual = runtime.getDeviceProperties(0)
 
-        def set_up(cards=((9, 0),), driver=True, nvrtc=True, headers=True, package="whole"):
+        def set_up(cards=((9, 0),), driver=True, nvrtc=(12, 9), headers=True, package="14.2.0", toolkit=None):
+            """`headers` says whether NVIDIA's finder has any, and `toolkit` lists the headers at CuPy's CUDA path."""
             found = [usual | {"major": major, "minor": minor} for major, minor in cards]
             patch.setattr(runtime, "getDeviceProperties", found.__getitem__)
             patch.setattr(runtime, "getDeviceCount", found.__len__ if driver else raising("InsufficientDriver"))
-            if not nvrtc:
-                patch.setattr(cupy.cuda.nvrtc, "getVersion", raising("libnvrtc.so.12"))
+            patch.setattr(cupy.cuda.nvrtc, "getVersion", (lambda: nvrtc) if nvrtc else raising("libnvrtc.so.12"))
+            patch.setattr(cupy.cuda.nvrtc, "getSupportedArchs", lambda: TARGETS[nvrtc])
+            patch.setattr(runtime, "runtimeGetVersion", lambda: 13020 if nvrtc == (13, 0) else 12090)
+            patch.setattr(cupy, "__version__", package)
+            patch.delenv("CUPY_COMPILE_WITH_PTX", raising=False)
+            (tmp_path / "include").mkdir()
+            for name in toolkit or ():
+                (tmp_path / "include" / name).touch()
+            patch.setattr(cupy.cuda, "get_cuda_path", lambda: None if toolkit is None else str(tmp_path), raising=False)
             finder = SimpleNamespace(find_nvidia_header_directory=lambda _: "include" if headers else None)
             patch.setitem(sys.modules, "cuda.pathfinder", finder)
             if package == "absent":
@@ -47,13 +66,26 @@ def machine(tmp_path):
 @pytest.mark.parametrize(
     ("lack", "message"),
     [
-        ({"package": "absent"}, r"CuPy cannot be imported.*pip install '\.\[cuda12\]'"),
+        ({"package": "absent"}, r'CuPy cannot be imported.*pip install "\.\[cuda12\]".*"\.\[cuda13\]".*PyTorch 2\.11'),
         ({"package": "broken"}, r"half of another build.*pip install"),
         ({"driver": False}, r"InsufficientDriver.*driver from version 525"),
         ({"cards": ()}, r"no GPU.*CUDA_VISIBLE_DEVICES"),
         ({"cards": ((7, 0), (6, 1))}, r"capability 7\.0.*7\.5"),
         ({"nvrtc": False}, r"NVRTC.*libnvrtc.*pip install"),
-        ({"headers": False}, r"headers.*pip install.*CUDA_PATH"),
+        ({"headers": False}, r"headers.*pip install.*==12.*CUDA_PATH"),
+        ({"headers": False, "nvrtc": (13, 0)}, r"headers.*pip install.*==13"),
+        ({"headers": False, "toolkit": ["cuda_fp16.h"]}, "headers"),
+        ({"headers": False, "package": "14.0.1"}, "headers"),
+        ({"headers": False, "package": "14.0.1", "toolkit": []}, "headers"),
+        (
+            {"cards": [(12, 0)], "nvrtc": (12, 6)},
+            r'12\.0.*NVRTC 12\.6.*--upgrade "cuda-toolkit\[nvrtc,cudart\]==12\.\*"',
+        ),
+        ({"cards": [(10, 0)], "nvrtc": (12, 0)}, r"10\.0.*NVRTC 12\.0.*--upgrade"),
+        ({"cards": [(10, 3)], "nvrtc": (12, 8)}, r"10\.3.*NVRTC 12\.8.*--upgrade"),
+        ({"cards": [(11, 0)], "nvrtc": (12, 9)}, r"11\.0.*NVRTC 12\.9.*later CUDA"),
+        ({"cards": [(13, 0)], "nvrtc": (13, 0)}, r"13\.0.*NVRTC 13\.0.*==13"),
+        ({"cards": [(6, 1), (12, 0)], "nvrtc": (12, 6)}, r"cuda:0.*Turing.*cuda:1.*--upgrade"),
     ],
 )
 def test_what_is_missing_is_named_and_the_cpu_works(machine, lack, message):
@@ -63,11 +95,29 @@ def test_what_is_missing_is_named_and_the_cpu_works(machine, lack, message):
     for device in ("cuda", "cuda:1"):
         with pytest.raises(RuntimeError, match=f"{message}.*device='cpu'"):
             cupf.ParticleFilter(Walk(), 100, device=device)
+    assert not re.search(r"pip install[^,]*'[.\w-]*\[", missing()), "cmd.exe passes single quotes on to pip"
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (12, 0)])
-def test_a_card_from_turing_on_is_used(machine, capability):
-    machine(cards=[capability])
+@pytest.mark.parametrize("having", [{"toolkit": ["cuda_fp16.h"]}, {"nvrtc": (12, 0)}])
+def test_cupy_14_0_needs_no_wheel_of_headers_beside_a_toolkit(machine, having):
+    machine(package="14.0.1", headers=False, **having)
+    assert choose("cuda").index == 0
+
+
+def test_a_mac_is_not_told_to_install_anything(machine, monkeypatch):
+    machine(package="absent")
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(RuntimeError, match="macOS.*device='cpu'"):
+        choose("cuda")
+    assert not re.search("install|CuPy", missing()) and choose("auto").index is None
+
+
+@pytest.mark.parametrize(
+    ("capability", "nvrtc"),
+    [((7, 5), (13, 0)), ((8, 0), (12, 0)), ((9, 0), (12, 6)), ((12, 0), (12, 8)), ((12, 1), (12, 8))],
+)
+def test_a_card_from_turing_on_is_used(machine, capability, nvrtc):
+    machine(cards=[capability], nvrtc=nvrtc)
     assert [choose(device).index for device in ("auto", "cuda", "cuda:0", "cpu")] == [0, 0, 0, None]
     with pytest.raises(RuntimeError, match="no 'cuda:1'"):
         choose("cuda:1")
@@ -78,3 +128,17 @@ def test_an_old_card_does_not_bar_a_new_one_beside_it(machine):
     assert (choose("auto"), choose("cuda:1")) == (Device("cpu"), Device("cuda:1", 1))
     with pytest.raises(RuntimeError, match=r"cuda:0.*6\.1"):
         choose("cuda")
+
+
+def test_a_card_too_new_for_nvrtc_does_not_bar_one_beside_it(machine, capsys):
+    machine(cards=[(8, 6), (12, 0)], nvrtc=(12, 6))
+    assert choose("auto").index == 0 and list_gpus() == ["cuda:0"]
+    assert re.search(r"cuda:1.*NVRTC 12\.6.*pip install", capsys.readouterr().out)
+    with pytest.raises(RuntimeError, match=r"cuda:1.*NVRTC 12\.6.*pip install"):
+        choose("cuda:1")
+
+
+def test_a_card_too_new_for_nvrtc_is_used_where_cupy_is_set_to_make_ptx(machine):
+    machine(cards=[(12, 0)], nvrtc=(12, 6))
+    with mock.patch.dict(os.environ, CUPY_COMPILE_WITH_PTX="1"):
+        assert choose("cuda").index == 0

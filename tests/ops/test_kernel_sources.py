@@ -1,6 +1,7 @@
 """The stand-alone kernels compile, with no GPU, for the oldest and the newest cards."""
 
 import re
+from pathlib import Path
 
 import pytest
 from support.device.compilers import ARCHITECTURES, nvrtc
@@ -45,3 +46,9 @@ def test_kernels_compile_and_fit_the_smallest_shared_memory(file, architecture):
     sizes = [int(size) for size in re.findall(r"(\d+) bytes smem", log)]
     assert len(sizes) == len(INSTANCES[file]) * (file in SHARING)
     assert max(sizes, default=0) <= MOST_SHARED_BYTES
+
+
+def test_every_source_is_ascii():
+    """CuPy writes a source to a file in the locale's encoding, which on Windows may have no other characters."""
+    files = [file for file in (Path(__file__).parents[2] / "cuda").rglob("*") if file.is_file()]
+    assert len(files) > 20 and [file.name for file in files if not file.read_bytes().isascii()] == []

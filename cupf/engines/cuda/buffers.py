@@ -59,16 +59,21 @@ def raw_bytes(size: int) -> tuple[Shape, np.dtype]:
     return (size,), np.dtype(np.uint8)
 
 
-class PinnedPair:
+class BufferPair:
     """A buffer on the host, with views of its arrays, and the address of its twin on the GPU.
 
-    The host's is page-locked, from CuPy's pool: it copies at the bus's speed, and meets no page faults.
+    The host's is page-locked, from CuPy's pool: it copies at the bus's speed, and meets no page faults. If there
+    is no more of that, as is common under WSL, it is ordinary memory, and the host waits for each copy.
     """
 
     def __init__(self, layout: BufferLayout, twin: int) -> None:
         import cupy
 
-        self.host = np.frombuffer(cupy.cuda.alloc_pinned_memory(layout.size), np.uint8, layout.size)
+        try:
+            self.host = np.frombuffer(cupy.cuda.alloc_pinned_memory(layout.size), np.uint8, layout.size)
+            self.page_locked = True
+        except cupy.cuda.runtime.CUDARuntimeError:
+            self.host, self.page_locked = np.empty(layout.size, np.uint8), False
         self.views = list(layout.views(self.host).values())
         self.address, self._runtime = self.host.ctypes.data, cupy.cuda.runtime
         self._shift = twin - self.address

@@ -6,17 +6,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from cupf.device.cuda import Device, device_info
-from cupf.device.launch import ceil_div
 from cupf.engines import base
 from cupf.engines.base import FilterState, Given, Settings, Span, StepResults
 from cupf.engines.cuda.buffers import Allocator, values_of
 from cupf.engines.cuda.kernel import FilterKernel
 from cupf.engines.cuda.launch import AdvanceLaunch, SpanLaunch
+from cupf.engines.cuda.spans import StepCosts, step_costs
 from cupf.ir.program import Program
 
-# A launch takes about a fifth of a second, or holds half a gigabyte of step values and results.
-_SPAN_OPERATIONS, _SPAN_SUBSTEPS, _SPAN_BYTES = 3 * 10**10, 50_000, 1 << 29
-_DOUBLE_SLOWDOWN = 87  # cudaDevAttrSingleToDoublePrecisionPerfRatio: 2 on an H100, 64 on a GeForce
 _KEPT_BYTES = 1 << 24  # a launch that holds no more is kept for the next call
 
 
@@ -33,10 +30,7 @@ class CudaEngine:
         self._kept_advance: dict[int, AdvanceLaunch] = {}
 
     def longest_span(self, substeps: int) -> int:
-        work, size, substep_work, substep_size = self._step_costs
-        by_work = _SPAN_OPERATIONS // (work + substeps * substep_work)
-        by_size = _SPAN_BYTES // (size + substeps * substep_size)
-        return min(by_work, by_size, _SPAN_SUBSTEPS // (substeps or 1)) or 1
+        return self._step_costs.longest_span(substeps)
 
     def filter(
         self, state: FilterState | None, span: Span, constants: np.ndarray, key: int, reuse: bool
@@ -76,20 +70,5 @@ class CudaEngine:
         return FilterKernel(self._program, self._settings, self._index, advance=True)
 
     @functools.cached_property
-    def _step_costs(self) -> tuple[int, int, int, int]:
-        """Rough instructions for a multiprocessor, and bytes: of a step, and then of each substep in it."""
-        settings, program, table_bytes = self._settings, self._program, self._filter_kernel.step_table_bytes
-        filters, stages = settings.n_filters, program.stages
-        particles = ceil_div(filters * settings.n_particles, device_info(self._index).multiprocessors)
-        if settings.dtype == np.float64:
-            particles *= self._cuda.runtime.deviceGetAttribute(_DOUBLE_SLOWDOWN, self._index) // 2 or 1
-        work = {name: stage.size + 30 * stage.n_normals + 600 * stage.has_samplers for name, stage in stages.items()}
-        results = base.result_specs(settings, program.n_features, 1) | base.history_specs(settings, program.n_states, 1)
-        step = table_bytes(1, 0) - table_bytes(0, 0) + 8 * len(stages["observation"].step_inputs)
-        substep = table_bytes(0, 1) - table_bytes(0, 0) + 8 * len(stages["transition"].step_inputs)
-        return (
-            particles * (150 + work["begin_step"] + work["observation"]),
-            filters * step + base.count_bytes(results),
-            particles * work["transition"],
-            filters * substep,
-        )
+    def _step_costs(self) -> StepCosts:
+        return step_costs(self._program, self._settings, device_info(self._index))

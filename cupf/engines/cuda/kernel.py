@@ -9,12 +9,11 @@ from cupf.device.cuda import device_info
 from cupf.device.launch import by_value, ceil_div, set_fields, struct_type
 from cupf.device.sources import compile_kernel
 from cupf.engines.base import Settings
-from cupf.engines.codegen import model_source, real_type
+from cupf.engines.codegen import real_type
 from cupf.engines.cuda.tuning import choose_config, choose_teams, filter_source
 from cupf.ir.program import Program
 
 ARGUMENTS_FILE = "filter/arguments.cuh"  # it lists and explains their fields
-_STEP_BYTES = 16  # of a `Step` in step_values.cuh, with its padding
 _COUNTER_BYTES = 128  # of a team's counter in tiled/team.cuh
 
 
@@ -48,7 +47,7 @@ class FilterKernel:
         info = device_info(device)
         self.config = config = choose_config(program, settings, info.shared_bytes)
         code = filter_source(program, settings, config, advance)
-        self._function = compile_kernel(code, "filter", device, not config.resident)
+        self._function = compile_kernel(code, "filter", device, info.cooperative and not config.resident)
         self._function.max_dynamic_shared_size_bytes = config.shared_bytes
         self._tables = cupy.asarray(program.tables)
         cupy.cuda.get_current_stream().synchronize()  # launches may come on other streams
@@ -56,9 +55,7 @@ class FilterKernel:
         if not config.resident:
             occupancy = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
             capacity = occupancy(self._function.kernel.ptr, config.threads, config.shared_bytes) * info.multiprocessors
-            self._teams, self._team_blocks = choose_teams(
-                settings.n_filters, config.segments, capacity, info.multiprocessors
-            )
+            self._teams, self._team_blocks = choose_teams(settings.n_filters, config.segments, capacity, info)
         self._grid, self._block = (self._teams * self._team_blocks,), (config.threads,)
 
     def scratch_bytes(self) -> dict[str, int]:
@@ -81,12 +78,6 @@ class FilterKernel:
                 "tile_ends": 8 * tiles,
             }
         return sizes
-
-    def step_table_bytes(self, steps: int, substeps: int) -> int:
-        """Of one filter's `StepTable`."""
-        each = model_source(self.program, self.settings.dtype).step_value_bytes
-        per_step = _STEP_BYTES + each["observation"] + each["begin_step"]
-        return each["initial"] + steps * per_step + substeps * each["transition"]
 
     def new_arguments(self, scratch: dict[str, int]) -> Arguments:
         """With all that is the same for every launch. It takes the addresses of the scratch."""

@@ -7,11 +7,12 @@ import numpy as np
 from cupf.device.launch import set_fields
 from cupf.engines import base
 from cupf.engines.base import FLOAT64, INT64, FilterState, Given, Span, StepResults
-from cupf.engines.cuda.buffers import Allocator, BufferLayout, PinnedPair, Upload, raw_bytes, values_of
+from cupf.engines.cuda.buffers import Allocator, BufferLayout, BufferPair, Upload, raw_bytes, values_of
 from cupf.engines.cuda.kernel import FilterKernel
 from cupf.engines.cuda.sub_batches import SubBatches
+from cupf.engines.cuda.tuning import step_table_bytes
 
-_COPIED_BYTES = 1 << 16  # larger results stay in the page-locked buffer that they arrive in
+_COPIED_BYTES = 1 << 16  # larger results stay in the buffer that they arrive in
 _DIRECT_BYTES = 1 << 12  # of one step's results, which the kernel writes to the host sooner than a copy would start
 _SINGLE_STEP_BYTES = 1 << 20  # of a state whose single step costs less than the host's work for it
 
@@ -28,7 +29,7 @@ class _Launch:
         self._cuda, self._kernel, self._allocator = cupy.cuda, kernel, allocator
         specs = base.state_specs(kernel.settings, kernel.program.n_states)
         self._state_specs, self._state_bytes = list(specs.values()), base.count_bytes(specs)
-        stride = kernel.step_table_bytes(len(span.substeps) - 1, int(span.substeps[-1]))
+        stride = step_table_bytes(kernel.program, kernel.settings, len(span.substeps) - 1, int(span.substeps[-1]))
         scratch = kernel.scratch_bytes()
         sizes = {"upload": upload.layout.size, "step_tables": kernel.settings.n_filters * stride, **scratch, **more}
         layout = BufferLayout({name: raw_bytes(size) for name, size in sizes.items()})
@@ -47,17 +48,16 @@ class SpanLaunch(_Launch):
         upload, self._results = Upload(program, span, values), _results_layout(kernel, self._steps)
         super().__init__(kernel, allocator, span, upload, {"results": self._results.size})
         self._history = base.history_specs(settings, program.n_states, self._steps)
-        self._upload = PinnedPair(upload.layout, self._at["upload"])
+        self._upload = BufferPair(upload.layout, self._at["upload"])
         self._upload.views[-1][...] = upload.table
         self._sub_batches = SubBatches(kernel, self._arguments, upload.layout.size + self._results.size)
         self._streams = [stream.ptr for stream in self._sub_batches.streams]
         self._host_buffer = self._new_download() if self._results.size <= _COPIED_BYTES else None
         self._single_step = self._steps == 1 and not settings.history and self._state_bytes <= _SINGLE_STEP_BYTES
         self._next: list[Any] = []  # a single step takes what the next one is to write, while it waits
-        # Counting dropped particles across the bus would be slow.
-        self._direct = (
-            self._single_step and self._results.size <= _DIRECT_BYTES and not (settings.drop_nan or self._streams)
-        )
+        # A kernel can write only to page-locked memory, and counting dropped particles across the bus would be slow.
+        writable = self._host_buffer is not None and self._host_buffer.page_locked and not settings.drop_nan
+        self._direct = writable and self._single_step and self._results.size <= _DIRECT_BYTES and not self._streams
         results_at = self._host_buffer.address if self._host_buffer and self._direct else self._at["results"]
         set_fields(self._arguments.results, **self._results.addresses(results_at))
 
@@ -119,10 +119,10 @@ class SpanLaunch(_Launch):
         for name in history:
             setattr(arguments.history, name, history[name].data.ptr)
 
-    def _new_download(self) -> PinnedPair:
-        return PinnedPair(self._results, self._at["results"])
+    def _new_download(self) -> BufferPair:
+        return BufferPair(self._results, self._at["results"])
 
-    def _start(self, values: list[np.ndarray], download: PinnedPair, stream: Any) -> None:
+    def _start(self, values: list[np.ndarray], download: BufferPair, stream: Any) -> None:
         if self._streams:
             return self._sub_batches.start(values, self._upload, download, stream)
         for view, value in zip(self._upload.views, values):  # noqa: B905  (the keyword costs as much as a copy)

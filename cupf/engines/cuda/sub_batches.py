@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cupf.device.cuda import device_info
-from cupf.engines.cuda.buffers import PinnedPair
+from cupf.engines.cuda.buffers import BufferPair
 from cupf.engines.cuda.kernel import Arguments, FilterKernel
 from cupf.parallel import even_slices
 
@@ -32,7 +32,7 @@ class SubBatches:
         self.streams = _streams(kernel.device)[:count] if count > 1 and kernel.config.resident else []
         self._kernel, self._arguments, self._filters = kernel, arguments, even_slices(n_filters, len(self.streams))
 
-    def start(self, values: list[np.ndarray], upload: PinnedPair, download: PinnedPair, current: Any) -> None:
+    def start(self, values: list[np.ndarray], upload: BufferPair, download: BufferPair, current: Any) -> None:
         """Packs `values` into the upload's views, and queues the copies and launches. The caller waits for them."""
         substeps, *by_filter, table = upload.views
         substeps[...] = values[0]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cupf.device.cuda import DeviceInfo
 from cupf.device.launch import ceil_div, power_of_two
 from cupf.device.sources import source
 from cupf.engines.base import Settings
@@ -13,6 +14,7 @@ from cupf.ir.program import Program
 _MOST_PARTS = 1024  # segments in a filter, and tiles in a segment: what a warp searches in two rounds
 _MOST_STAGED = 100_000  # bytes of shared memory, past which fewer blocks would fit a multiprocessor
 _REGISTERS = 1 << 16  # of a multiprocessor
+_STEP_BYTES = 16  # of a `Step` in step_values.cuh, with its padding
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,13 @@ def _shared_bytes(
     return values * settings.dtype.itemsize + 4 * tile * scatter_words + 64 * warps + 320
 
 
+def step_table_bytes(program: Program, settings: Settings, steps: int, substeps: int) -> int:
+    """Of one filter's `StepTable`."""
+    each = model_source(program, settings.dtype).step_value_bytes
+    per_step = _STEP_BYTES + each["observation"] + each["begin_step"]
+    return each["initial"] + steps * per_step + substeps * each["transition"]
+
+
 def filter_source(program: Program, settings: Settings, config: LaunchConfig, advance: bool = False) -> str:
     options = {  # cuda/filter/tile.cuh explains them
         "int THREADS": config.most_threads,
@@ -131,12 +140,14 @@ def filter_source(program: Program, settings: Settings, config: LaunchConfig, ad
     return source("filter/resident.cu" if config.resident else "filter/tiled/tiled.cu", generated)
 
 
-def choose_teams(n_filters: int, segments: int, capacity: int, multiprocessors: int) -> tuple[int, int]:
+def choose_teams(n_filters: int, segments: int, capacity: int, card: DeviceInfo) -> tuple[int, int]:
     """How many teams to launch, and the blocks of each, when `capacity` blocks can run at once."""
+    if not card.cooperative:  # blocks that waited for each other might then wait for ever
+        return min(n_filters, capacity), 1
 
     def cost(blocks: int) -> float:
         teams = min(n_filters, capacity // blocks)
-        crowding = 0.7 + 0.3 * ceil_div(teams * blocks, multiprocessors)  # a lone block mostly waits
+        crowding = 0.7 + 0.3 * ceil_div(teams * blocks, card.multiprocessors)  # a lone block mostly waits
         barrier = 0.6 if blocks > 1 else 0.3  # in the time of one tile
         return ceil_div(n_filters, teams) * (ceil_div(segments, blocks) * crowding + barrier)
 

@@ -1,6 +1,8 @@
 """The filter's kernels compile with no GPU, for the oldest and newest cards, and their launches cover the work."""
 
 import itertools
+import re
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -8,6 +10,9 @@ from support.device.compilers import ARCHITECTURES, nvrtc
 from support.kalman import random_system
 from support.models import GuidedWalk, Outbreak, Walk
 
+from benchmarks import models
+from cupf.device.cuda import DeviceInfo
+from cupf.distributions import Normal
 from cupf.engines.base import Settings
 from cupf.engines.cuda.tuning import choose_config, choose_teams, filter_source
 from cupf.ir.program import Signature
@@ -15,7 +20,7 @@ from cupf.layout import Layout
 from cupf.models import LinearGaussian
 from cupf.tracer import trace_filter
 
-SHARED_BYTES = {"sm_75": 64 * 1024, "sm_90": 227 * 1024}
+SHARED_BYTES = {"sm_75": 64 * 1024, "sm_90": 227 * 1024, "sm_120": 99 * 1024}
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -53,6 +58,36 @@ def test_the_kernels_compile_and_fit_shared_memory(name, architecture):
     assert config.shared_bytes <= SHARED_BYTES[architecture]
 
 
+def test_a_dense_model_of_30_states_stays_in_registers_on_blackwell():
+    """All but a few dozen of its values do, as on older cards. Its constants would take 5 KB."""
+    program, settings = traced(models.linear(30, dense=True), (2,)), Settings(1, 1024, FLOAT32, moments=1)
+    config = choose_config(program, settings, SHARED_BYTES["sm_120"])
+    log, _ = nvrtc(filter_source(program, settings, config), "sm_120")
+    assert max(map(int, re.findall(r"(\d+) bytes spill", log))) < 300
+
+
+@dataclass
+class Größe(Walk):
+    """Свои имена."""
+
+    σ: float = 0.5
+
+    def initial(self, step):
+        return {"größe": 0.0, "状态": 1.0}
+
+    def transition(self, x, step):
+        return {"größe": x["größe"] + self.σ * step.inputs["温度"], "状态": step.rng.poisson(x["状态"])}
+
+    def observation(self, x, step):
+        return Normal(x["größe"] + x["状态"], 1.0)
+
+
+@pytest.mark.parametrize("n_particles", [10, 10**6])
+def test_the_source_is_ascii_whatever_a_model_calls_things(n_particles):
+    program, settings = traced(Größe(), (), (("温度", ()),)), Settings(1, n_particles, FLOAT32)
+    assert filter_source(program, settings, choose_config(program, settings, 2**16)).isascii()
+
+
 @pytest.mark.parametrize("n_particles", [1, 33, 1024, 1025, 4097, 2**20, 2**20 + 1, 2**30])
 def test_a_config_covers_every_particle_with_no_empty_part(n_particles):
     config = choose_config(linear(4), Settings(1, n_particles, FLOAT32, moments=2), 2**17)
@@ -62,9 +97,12 @@ def test_a_config_covers_every_particle_with_no_empty_part(n_particles):
     assert max(config.segments, config.segment_tiles) <= 1024
 
 
-def test_teams_never_ask_for_more_blocks_than_can_run_at_once():
+@pytest.mark.parametrize("cooperative", [True, False])
+def test_teams_never_ask_for_more_blocks_than_can_run_at_once(cooperative):
     for filters, segments, capacity in itertools.product([1, 7, 600, 10**5], [1, 5, 64, 1024], [1, 40, 528]):
-        teams, blocks = choose_teams(filters, segments, capacity, min(capacity, 132))
+        card = DeviceInfo("any", min(capacity, 132), 0, 0, cooperative=cooperative)
+        teams, blocks = choose_teams(filters, segments, capacity, card)
+        assert cooperative or blocks == 1
         assert 1 <= teams <= filters
         assert 1 <= teams * blocks <= capacity
 

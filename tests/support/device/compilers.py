@@ -4,34 +4,68 @@ import ctypes
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
 from cupf.device.sources import OPTIONS
 
-ARCHITECTURES = ("sm_75", "sm_90")
+ARCHITECTURES = ("sm_75", "sm_90", "sm_120")
+_INVALID_OPTION = 5  # NVRTC's status for an architecture that it does not know
+
+
+class Compiled(NamedTuple):
+    log: str  # it gives registers and spills
+    binary: bytes  # machine code for an "sm_" architecture, PTX for a "compute_" one
+    names: dict[str, str]  # of the templates' instances in the binary
 
 
 def nvrtc(code, architecture, templates=()):
-    """Compiles as CuPy would. Returns the log, which gives registers and spills, and the machine code."""
-    cupy = pytest.importorskip("cupy")
-    from cuda.pathfinder import find_nvidia_header_directory
+    """The log and the binary, from the NVRTC that CuPy uses."""
+    return compile_with(cupys_nvrtc(), code, architecture, templates)[:2]
 
-    include = Path(cupy.__file__).parent / "_core/include"
-    folders = [include / "cupy/_cccl" / name for name in ("cub", "thrust", "libcudacxx")]
-    folders += [include, find_nvidia_header_directory("cudart")]
+
+def cupys_nvrtc():
+    """The path of that library."""
+    pytest.importorskip("cupy").cuda.nvrtc.getVersion()
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    return load_nvidia_dynamic_lib("nvrtc").abs_path
+
+
+def compile_with(library, code, architecture, templates=()):
+    """Compiles as CuPy would, with the NVRTC at that path. cupf's kernels need no header of CUDA's, only CuPy's."""
+    include = Path(pytest.importorskip("cupy").__file__).parent / "_core/include"
+    folders = [*(include / "cupy/_cccl" / name for name in ("cub", "thrust", "libcudacxx")), include]
     options = [*OPTIONS, "-ftz=true", "-default-device", f"-arch={architecture}", "--ptxas-options=-v"]
-    compiler = cupy.cuda.nvrtc
-    program = compiler.createProgram(code, "kernel.cu", (), ())
+    options = [option.encode() for option in options + [f"-I{folder}" for folder in folders]]
+    compiler, program = ctypes.CDLL(library), ctypes.c_void_p()
+
+    def call(function, *arguments):
+        assert getattr(compiler, f"nvrtc{function}")(*arguments) == 0, function
+
+    def output(what):
+        call(f"Get{what}Size", program, ctypes.byref(size := ctypes.c_size_t()))
+        call(f"Get{what}", program, buffer := ctypes.create_string_buffer(size.value))
+        return buffer
+
+    def lowered(template):
+        call("GetLoweredName", program, template.encode(), ctypes.byref(name := ctypes.c_char_p()))
+        return name.value.decode()
+
+    call("CreateProgram", ctypes.byref(program), code.encode("ascii"), b"kernel.cu", 0, None, None)
     try:
         for template in templates:
-            compiler.addNameExpression(program, template)
-        compiler.compileProgram(program, [f"-I{folder}" for folder in folders] + options)
-        return compiler.getProgramLog(program), compiler.getCUBIN(program)
-    except compiler.NVRTCError:
-        raise AssertionError(compiler.getProgramLog(program)) from None
+            call("AddNameExpression", program, template.encode())
+        status = compiler.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
+        log = output("ProgramLog").value.decode()
+        if status == _INVALID_OPTION and "gpu-architecture" in log:
+            pytest.skip(f"this NVRTC is too old for {architecture}")
+        assert status == 0, log
+        binary = output("CUBIN").raw if architecture.startswith("sm") else output("PTX").value
+        return Compiled(log, binary, {template: lowered(template) for template in templates})
     finally:
-        compiler.destroyProgram(program)
+        call("DestroyProgram", ctypes.byref(program))
 
 
 def host_library(code):

@@ -81,6 +81,7 @@ class _Kernel:
 
 
 class _CuPy:
+    __version__ = "14.2.0"
     ndarray = empty = _Array
     cuda = SimpleNamespace(
         Device=_Device,
@@ -89,11 +90,17 @@ class _CuPy:
         Stream=lambda **_: _Stream(),
         get_current_stream=_Stream,
         driver=SimpleNamespace(occupancyMaxActiveBlocksPerMultiprocessor=lambda *_: 1),
-        nvrtc=SimpleNamespace(getVersion=lambda: (12, 0)),
+        nvrtc=SimpleNamespace(getVersion=lambda: (12, 8), getSupportedArchs=lambda: (75, 80, 86, 89, 90, 100, 120)),
         runtime=SimpleNamespace(
             getDevice=lambda: 0,
             getDeviceCount=lambda: 1,
-            deviceGetAttribute=lambda *_: 2,
+            runtimeGetVersion=lambda: 12090,
+            CUDARuntimeError=RuntimeError,
+            # Each attribute stands for its own value.
+            deviceGetAttribute=lambda attribute, _: attribute,
+            cudaDevAttrClockRate=1_980_000,
+            cudaDevAttrSingleToDoublePrecisionPerfRatio=2,
+            cudaDevAttrCooperativeLaunch=1,
             getDeviceProperties=lambda _: {
                 "name": b"emulated",
                 "major": 9,
@@ -121,7 +128,7 @@ class _CuPy:
         return function
 
 
-def _forget_devices():
+def forget_devices():
     for cached in (device.missing, device.device_info, sources.compile_kernel, sources.kernel, sub_batches._streams):
         cached.cache_clear()
 
@@ -129,13 +136,13 @@ def _forget_devices():
 @contextlib.contextmanager
 def emulated_gpu():
     """Within it, `device="cuda"` is the stand-in, which it yields."""
-    _forget_devices()
+    forget_devices()
     try:
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(sys.modules, "cupy", _CuPy())
             yield sys.modules["cupy"]
     finally:
-        _forget_devices()
+        forget_devices()
 
 
 def array_module_at(place):
