@@ -1,5 +1,5 @@
-# make demo [CSV=prices.csv] [ARGS="--column Close"] | make test | make lint
-# Each sets up .venv first. CUDA=cuda12, cuda13 or none picks CuPy's build; by default the driver decides.
+# make demo [CSV=prices.csv] [ARGS="--column Close"] | make test | make test-lowest | make lint
+# Each sets up a venv first. CUDA=cuda12, cuda13 or none picks CuPy's build; by default the driver decides.
 PYTHON ?= python3
 BIN := .venv/bin
 
@@ -18,13 +18,19 @@ endif
 
 BUILD := $(filter-out none,$(CUDA))
 
-.PHONY: demo test lint
+# Each "name>=version" of pyproject.toml, as "name==version". CuPy's names have a hyphen, so they are left out.
+LOWEST = $(subst >=,==,$(shell grep -oE '"[a-z]+>=[0-9.]+"' pyproject.toml))
+
+.PHONY: demo test test-lowest lint
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/volatility.py $(if $(CSV),"$(CSV)") $(ARGS)
 
 test: .venv/test-installed
 	$(BIN)/python -m pytest -q -n auto $(ARGS)
+
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/python -m pytest -q tests/data tests/test_docs.py tests/examples/test_prices.py $(ARGS)
 
 lint: .venv/test-installed
 	$(BIN)/ruff check .
@@ -38,4 +44,9 @@ $(BIN)/pip:
 .venv/demo-installed .venv/test-installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)$(BUILD:%=,%)]"
 	@echo $(CUDA) > .venv/cuda
+	@touch $@
+
+.venv-lowest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/python -m pip install --quiet --disable-pip-version-check --no-compile $(LOWEST) polars pyarrow xarray pytest
 	@touch $@
