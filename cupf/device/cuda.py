@@ -6,7 +6,6 @@ import os
 import re
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -129,11 +128,9 @@ def _install_nvrtc(cupy: ModuleType) -> str:
 
 
 def _has_headers(cupy: ModuleType) -> bool:
-    """Looks where CuPy does."""
-    if cupy.__version__.startswith("14.0."):  # it also reads a toolkit's, and has its own for CUDA 12.0 and 12.1
-        toolkit = cupy.cuda.get_cuda_path()
-        if cupy.cuda.nvrtc.getVersion() < (12, 2) or (toolkit and Path(toolkit, "include/cuda_fp16.h").exists()):
-            return True
+    """Asks what CuPy asks. Version 14.0 takes any toolkit that it finds, and has the headers of CUDA 12.0 and 12.1."""
+    if cupy.__version__.startswith("14.0.") and (cupy.cuda.get_cuda_path() or cupy.cuda.nvrtc.getVersion() < (12, 2)):
+        return True
     try:
         from cuda.pathfinder import find_nvidia_header_directory
     except ImportError:

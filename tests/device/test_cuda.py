@@ -38,7 +38,7 @@ def machine(tmp_path):
         usual = runtime.getDeviceProperties(0)
 
         def set_up(cards=((9, 0),), driver=True, nvrtc=(12, 9), headers=True, package="14.2.0", toolkit=None):
-            """`headers` says whether NVIDIA's finder has any, and `toolkit` lists the headers at CuPy's CUDA path."""
+            """`headers` says whether NVIDIA's finder has any, and `toolkit` is where CuPy finds one."""
             found = [usual | {"major": major, "minor": minor} for major, minor in cards]
             patch.setattr(runtime, "getDeviceProperties", found.__getitem__)
             patch.setattr(runtime, "getDeviceCount", found.__len__ if driver else raising("InsufficientDriver"))
@@ -47,10 +47,7 @@ def machine(tmp_path):
             patch.setattr(runtime, "runtimeGetVersion", lambda: 13020 if nvrtc == (13, 0) else 12090)
             patch.setattr(cupy, "__version__", package)
             patch.delenv("CUPY_COMPILE_WITH_PTX", raising=False)
-            (tmp_path / "include").mkdir()
-            for name in toolkit or ():
-                (tmp_path / "include" / name).touch()
-            patch.setattr(cupy.cuda, "get_cuda_path", lambda: None if toolkit is None else str(tmp_path), raising=False)
+            patch.setattr(cupy.cuda, "get_cuda_path", lambda: toolkit, raising=False)
             finder = SimpleNamespace(find_nvidia_header_directory=lambda _: "include" if headers else None)
             patch.setitem(sys.modules, "cuda.pathfinder", finder)
             if package == "absent":
@@ -74,9 +71,8 @@ def machine(tmp_path):
         ({"nvrtc": False}, r"NVRTC.*libnvrtc.*pip install"),
         ({"headers": False}, r"headers.*pip install.*==12.*CUDA_PATH"),
         ({"headers": False, "nvrtc": (13, 0)}, r"headers.*pip install.*==13"),
-        ({"headers": False, "toolkit": ["cuda_fp16.h"]}, "headers"),
+        ({"headers": False, "toolkit": "/usr/local/cuda"}, "headers"),
         ({"headers": False, "package": "14.0.1"}, "headers"),
-        ({"headers": False, "package": "14.0.1", "toolkit": []}, "headers"),
         (
             {"cards": [(12, 0)], "nvrtc": (12, 6)},
             r'12\.0.*NVRTC 12\.6.*--upgrade "cuda-toolkit\[nvrtc,cudart\]==12\.\*"',
@@ -98,7 +94,7 @@ def test_what_is_missing_is_named_and_the_cpu_works(machine, lack, message):
     assert not re.search(r"pip install[^,]*'[.\w-]*\[", missing()), "cmd.exe passes single quotes on to pip"
 
 
-@pytest.mark.parametrize("having", [{"toolkit": ["cuda_fp16.h"]}, {"nvrtc": (12, 0)}])
+@pytest.mark.parametrize("having", [{"toolkit": "/usr/local/cuda"}, {"nvrtc": (12, 0)}])
 def test_cupy_14_0_needs_no_wheel_of_headers_beside_a_toolkit(machine, having):
     machine(package="14.0.1", headers=False, **having)
     assert choose("cuda").index == 0
