@@ -32,7 +32,7 @@ _Launch = tuple[Any, Shape, Any, Callable[[], Array], int]  # kernel, grid, layo
 class _Workspace(threading.local):
     """Room for the blocks' sums. A kernel outlasts its call, so only launches on one stream may share it."""
 
-    stream = device = None
+    stream = device = faults = None
 
     def move_to(self, faults: Faults, device: int) -> None:
         import cupy
@@ -42,7 +42,7 @@ class _Workspace(threading.local):
         start = self.memory.data.ptr
         addresses = {"arrived": start, "checked": start + 4, "of_block": start + 8, "status": faults.address}
         self.argument = by_value(struct_type(_FILE, "Workspace")(**addresses))
-        self.device, self.stream = device, faults.stream
+        self.device, self.faults, self.stream = device, faults, faults.stream
 
 
 _launches = Launches()
@@ -168,7 +168,7 @@ def _subtract_mean(points: np.ndarray) -> np.ndarray:
 def _on_gpu(launch: _Launch, arrays: tuple[Array, ...], max_distance: float) -> Array:
     run, grid, layout, new_result, device = launch
     out, faults = new_result(), cleared_faults()
-    if _workspace.stream is not faults.stream or _workspace.device != device:
+    if _workspace.stream is not faults.stream or _workspace.faults is not faults or _workspace.device != device:
         _workspace.move_to(faults, device)
     run(grid, _BLOCK, (*arrays, max_distance, layout, out, _workspace.argument))
     if faults.status() != _IN_RANGE:

@@ -50,9 +50,28 @@ class Faults:
         return self.wait()[0]
 
 
+class _FaultsOnGpu(Faults):
+    """For one call, when there is no pinned memory left, as may happen under WSL. They must be copied to be read."""
+
+    def __init__(self) -> None:
+        import cupy
+
+        self._on_gpu = cupy.zeros(_WORDS, np.int64)
+        self.address, self.stream = self._on_gpu.data.ptr, cupy.cuda.get_current_stream()
+
+    def wait(self) -> list[int]:
+        return self._on_gpu.get().tolist()
+
+    def status(self) -> int:
+        return self.wait()[0]
+
+
 def cleared_faults() -> Faults:
     """This thread's Faults, all zero, for kernels on the current stream. The caller must wait for them."""
     if (faults := getattr(_of_thread, "faults", None)) is None:
-        faults = _of_thread.faults = Faults()
+        try:
+            faults = _of_thread.faults = Faults()
+        except RuntimeError:  # CuPy's error for memory that cannot be pinned
+            return _FaultsOnGpu()
     faults.clear()
     return faults

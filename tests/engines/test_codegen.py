@@ -84,7 +84,9 @@ def assert_compiles(program, dtype, architecture):
     assert nvrtc(model_code(program, dtype) + KERNEL.replace("CALLS", calls), architecture)[1]
 
 
-@pytest.mark.parametrize(("dtype", "architecture"), list(zip(("float64", "float32"), ARCHITECTURES, strict=True)))
+@pytest.mark.parametrize(
+    ("dtype", "architecture"), list(zip(("float64", "float32", "float32"), ARCHITECTURES, strict=True))
+)
 def test_every_operation_compiles(dtype, architecture):
     assert_compiles(everything(), dtype, architecture)
 

@@ -94,3 +94,20 @@ def test_an_interrupted_call_does_not_answer_for_the_next(monkeypatch):
             cupf.cross_covariance(cloud, cloud, good)
     with pytest.raises(ValueError, match="out of range"):
         cupf.cross_covariance(cloud, cloud, bad)
+
+
+@pytest.mark.gpu
+def test_faults_are_reported_with_no_pinned_memory(monkeypatch):
+    cupy = pytest.importorskip("cupy")
+
+    def exhausted(size):
+        raise cupy.cuda.runtime.CUDARuntimeError(2)
+
+    monkeypatch.setattr(cupy.cuda, "alloc_pinned_memory", exhausted)
+    monkeypatch.setattr("cupf.ops.faults._of_thread", type("Fresh", (), {})())
+    cloud, good = cupy.ones((10, 3)), cupy.zeros(10, np.int64)
+    expected = cupf.cross_covariance(cloud.get(), cloud.get(), good.get())
+    for _ in range(2):
+        assert np.array_equal(cupf.cross_covariance(cloud, cloud, good).get(), expected)
+        with pytest.raises(ValueError, match="out of range"):
+            cupf.cross_covariance(cloud, cloud, good - 2)
