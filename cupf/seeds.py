@@ -9,7 +9,7 @@ import numpy as np
 # The purposes that `key` keeps apart, so that a simulation and a filter with one seed share no draws.
 FILTERING, ADVANCING, SIMULATING, FORECASTING = range(4)
 SMOOTHING = (FILTERING, 1)
-SCATTERING, STARTING, SAMPLING, ITERATING, EVALUATING = range(16, 21)
+SCATTERING, STARTING, SAMPLING, ITERATING, EVALUATING, REPORTING, PROBING, CONFIRMING, SIZING = range(16, 25)
 DRAWING, TRACKING = int.from_bytes(b"draw"), int.from_bytes(b"walk")
 
 

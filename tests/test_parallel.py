@@ -19,7 +19,7 @@ from support.models import EVERYTHING, WALK_Y, BoxedWalk, Fragile, Station, Walk
 import cupf
 from cupf.parallel import run_tasks, shard_batch
 
-pytestmark = pytest.mark.filterwarnings("ignore:The chains disagree")
+pytestmark = pytest.mark.filterwarnings("ignore:The chains disagree", "ignore:if2 did not reach the maximum")
 
 
 def process_pool():

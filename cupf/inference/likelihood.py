@@ -1,7 +1,7 @@
 """The filters that one worker runs for a fit, and the cutting and joining of their arrays."""
 
 import functools
-from collections.abc import Callable
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from cupf.inference.problem import Problem
 from cupf.ir.program import Program, Varied
 from cupf.parallel import run_tasks, shard_batch
 from cupf.seeds import EVALUATING
+
+_SMALL_BATCH = 2**16  # particles in all, which any machine has room for
 
 # Why fitted values give a NaN where the model's own do not.
 NAN_CAUSES = (
@@ -49,21 +51,18 @@ class NanCount:
 
 @dataclass(eq=False)
 class Likelihood:
-    """A shard of a fit's filters. It traces and compiles the model once, in whichever process runs it."""
+    """A shard of a fit's filters. It compiles the Program once, in whichever process runs it."""
 
     problem: Problem
+    program: Program
     filters: slice
-    varied: tuple[Varied, ...]
-    rewrite: Callable[[Program], Program] | None = None
 
     @functools.cached_property
     def compiled(self) -> tuple[CompiledFilter, Series]:
-        problem, device = self.problem, choose(self.problem.device)
-        program, series = trace_series(problem.options.model, problem.series, self.varied)
         # NaN particles are always dropped, so that one filter's NaN leaves the others' results whole.
-        options = problem.options.shard(self.filters).with_settings(drop_nan=True)
-        compiled = CompiledFilter(options, self.rewrite(program) if self.rewrite else program, device)
-        return compiled, replace(series, kept_spans={})
+        options = self.problem.options.shard(self.filters).with_settings(drop_nan=True)
+        compiled = CompiledFilter(options, self.program, choose(self.problem.device))
+        return compiled, replace(self.problem.series, kept_spans={})
 
     def run(
         self, values: dict[Any, np.ndarray], key: int, state: FilterState | None = None
@@ -82,17 +81,50 @@ class Likelihood:
             nan_at = np.where(state.failed_at >= 0, nan_at, -1)
         return Estimates(np.where(nan_at < 0, state.log_likelihood, -np.inf), nan_at, state.failed_at)
 
+    def in_turn(self, values: dict[str, np.ndarray], keys: list[int]) -> np.ndarray:
+        """(filters, keys) log-likelihoods, where `values[name]` is (filters, keys, ...)."""
+        runs = [self.estimate(rows_of(values, np.s_[:, k]), key) for k, key in enumerate(keys)]
+        return np.column_stack([run.log_likelihood for run in runs])
+
     def replicate(self, values: dict[str, np.ndarray], count: int, iteration: int) -> np.ndarray:
         """(filters, count) independent log-likelihoods."""
         keys = [self.problem.key(EVALUATING, iteration, k) for k in range(count)]
         return np.column_stack([self.estimate(values, key).log_likelihood for key in keys])
 
 
-def shard_likelihood(
-    problem: Problem, executor: Any, varied: tuple[Varied, ...], rewrite: Any = None
-) -> list[Likelihood]:
-    """One for each worker."""
-    return [Likelihood(problem, filters, varied, rewrite) for filters in shard_batch(problem.n_filters, executor)]
+class Evaluator(NamedTuple):
+    """Runs a traced model's filters, on any executor. Workers get the Program, so their own globals do not count."""
+
+    problem: Problem  # with its series laid out as the model was traced
+    program: Program
+    executor: Any
+
+    def shards(self) -> list[Likelihood]:
+        """One for each worker."""
+        filters = shard_batch(self.problem.n_filters, self.executor)
+        return [Likelihood(self.problem, self.program, each) for each in filters]
+
+    def with_settings(self, **changes: Any) -> "Evaluator":
+        return self._replace(problem=replace(self.problem, options=self.problem.options.with_settings(**changes)))
+
+    def at(
+        self, values: dict[str, np.ndarray], repeats: int, purpose: tuple[int, ...], n_particles: int | None = None
+    ) -> np.ndarray:
+        """(points, repeats) independent log-likelihoods at any number of points, in batches as large as the fit's."""
+        own = self.problem.options.settings
+        n_particles, total = n_particles or own.n_particles, len(next(iter(values.values()))) * repeats
+        n_batches = math.ceil(total / max(max(own.n_filters * own.n_particles, _SMALL_BATCH) // n_particles, 1))
+        n_filters = math.ceil(total / n_batches)
+        points = np.resize(np.arange(total) // repeats, (n_filters, n_batches))  # any spare filters repeat the first
+        shards = self.with_settings(n_filters=n_filters, n_particles=n_particles).shards()
+        keys = [self.problem.key(*purpose, k) for k in range(n_batches)]
+        logs = np.concatenate(on_shards(self.executor, shards, Likelihood.in_turn, rows_of(values, points), keys))
+        return logs.ravel()[:total].reshape(-1, repeats)
+
+
+def trace_problem(problem: Problem, varied: tuple[Varied, ...], executor: Any) -> Evaluator:
+    program, series = trace_series(problem.options.model, problem.series, varied)
+    return Evaluator(replace(problem, series=series), program, executor)
 
 
 def on_shards(executor: Any, shards: list[Likelihood], method: Any, values: dict[str, np.ndarray], *rest: Any) -> list:

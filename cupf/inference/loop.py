@@ -12,7 +12,7 @@ from cupf.progress import progress_bar
 from cupf.results.tables import Summary
 
 MAX_ITERATIONS = 10**9
-_ROUND_SECONDS, _EXECUTOR_ROUND_SECONDS = 0.2, 3.0  # a worker traces the model anew in each round
+_ROUND_SECONDS, _EXECUTOR_ROUND_SECONDS = 0.2, 3.0  # a worker makes its engine anew in each round
 
 
 State = TypeVar("State", bound=Any)  # with `done`, the count of iterations so far

@@ -1,5 +1,6 @@
 """Reads `priors`, and gives their density on the unconstrained scale."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -50,14 +51,16 @@ class Priors:
     def spread(self) -> np.ndarray:
         """The distance between each value's quartiles, on the unconstrained scale."""
         shapes = dict(zip(self.parameters.names, self.parameters.layout.shapes, strict=True))
-        lower, upper = (
-            self.parameters.unconstrained(
-                self.parameters.join({k: _quartile(v, shapes[k], sign) for k, v in self._priors.items()})
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):  # vague priors overflow in SciPy
+            lower, upper = (
+                self.parameters.unconstrained(
+                    self.parameters.join({k: _quartile(v, shapes[k], sign) for k, v in self._priors.items()})
+                )
+                for sign in (-1, 1)
             )
-            for sign in (-1, 1)
-        )
-        with np.errstate(invalid="ignore"):
-            return np.nan_to_num(np.abs(upper - lower), nan=1.0, posinf=1.0)  # a quartile may round to an end
+            distance = np.abs(upper - lower)
+        # Quartiles may round to an end of their range, or both to the number next to it.
+        return np.where(np.isfinite(distance) & ((distance > 0) | self.parameters.plain), distance, 1.0)
 
 
 def _is_multivariate(prior: Any) -> bool:

@@ -1,5 +1,6 @@
 """Takes a number, a vector or a dict of those apart, into one labelled array for each value."""
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,17 @@ def labelled(value: Any, n_axes: int, stem: str = "x") -> Labelled:
         shape = array.shape[n_axes:]
         found += zip(labels_of(name, shape), [array[..., *index] for index in np.ndindex(shape)], strict=True)
     return found
+
+
+def kept_apart(values: dict[str, Any], taken: Container[str]) -> dict[str, Any]:
+    """The same values, with underscores after any name that is taken, until it is free."""
+
+    def free(name: str) -> str:
+        while name in taken or name in values:
+            name += "_"
+        return name
+
+    return {free(name) if name in taken else name: value for name, value in values.items()}
 
 
 def mapped(function: Any, value: Any) -> Any:

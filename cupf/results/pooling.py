@@ -27,7 +27,7 @@ def pool(log_likelihoods: Any, axis: int = -1) -> Pooled:
     nothing = np.full((1, *logs.shape[1:]), -np.inf)
     before = np.logaddexp.accumulate(np.concatenate((nothing, logs)))
     after = np.logaddexp.accumulate(np.concatenate((nothing, logs[::-1])))[::-1]
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         error = np.sqrt(count - 1) * np.logaddexp(before[:-1], after[1:]).std(axis=0)
     return Pooled(before[-1] - np.log(count), np.where(np.isnan(error), np.inf, error)[()])
 

@@ -67,7 +67,7 @@ def test_fits_show_their_summary(posterior, maximum):
     header, *body = rows(posterior)
     assert [row[0] for row in body] == ["line[0]", "line[1]", "noise"]
     assert float(body[2][header.index("mean")]) == pytest.approx(posterior.draws["noise"].mean(), rel=1e-5)
-    assert rows(maximum)[1][:2] == [f"start {maximum.best}", f"{maximum.log_likelihood:.6g}"]
+    assert rows(maximum)[1][:2] == [f"start {maximum.best}", f"{maximum.log_likelihoods.max():.6g}"]
     assert rows(maximum.summary()) == rows(maximum)
 
 

@@ -1,6 +1,7 @@
 """What the tests of pmmh, if2 and the executors share."""
 
 import itertools
+import warnings
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -29,6 +30,12 @@ class Offsets(cupf.Model):
 
     def observation(self, x, step):
         return Normal(x + np.asarray(self.centre), self.noise)
+
+
+def warnings_of(function, *arguments, **keywords):
+    """The function's result, and the text of every warning that it gave."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        return function(*arguments, **keywords), [str(each.message) for each in caught]
 
 
 def interrupt_at(monkeypatch, *calls):

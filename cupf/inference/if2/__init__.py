@@ -3,21 +3,24 @@
 import functools
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cupf.checks import whole_number
 from cupf.data.coerce import finite_number
+from cupf.device.cuda import choose
 from cupf.device.memory import require_memory
 from cupf.engines.base import MEAN, count_bytes, rows_of, state_specs
 from cupf.errors import ModelError
 from cupf.filtering.options import read_options, read_varied, varied_of
+from cupf.inference.digest import digest_of, warn_if_changed
+from cupf.inference.if2 import diagnostics
+from cupf.inference.if2.evaluation import evaluate, unevaluated
 from cupf.inference.if2.iteration import Iterations, Perturbation, Swarms, initial_swarms, iterate
-from cupf.inference.if2.perturbation import perturbed
+from cupf.inference.if2.perturbation import moves_at_each_step, perturbed
 from cupf.inference.if2.result import Maximum
-from cupf.inference.likelihood import NAN_CAUSES, Likelihood, device_used, joined, on_shards, shard_likelihood
+from cupf.inference.likelihood import NAN_CAUSES, Evaluator, Likelihood, device_used, joined, trace_problem
 from cupf.inference.loop import MAX_ITERATIONS, fit_fields, run_rounds
 from cupf.inference.problem import (
     Default,
@@ -30,7 +33,6 @@ from cupf.inference.problem import (
 )
 from cupf.inference.transforms import Parameters, like_attribute
 from cupf.parallel import run_tasks
-from cupf.results.pooling import pool
 from cupf.seeds import SCATTERING
 from cupf.tracer.attributes import attribute_shape, snapshot
 from cupf.tracer.derived import with_values
@@ -44,6 +46,8 @@ class _Task(NamedTuple):
     perturbation: Perturbation
     fixed: dict[str, np.ndarray]  # `vary`
     replicates: int
+    origins: np.ndarray | None = None  # (S, d) the model's values or `init`; a pickle may lack them, and the digest
+    digest: str | None = None  # of the model that made the state
 
 
 class _State(NamedTuple):
@@ -85,7 +89,8 @@ def if2(
     `bounds` maps names to (low, high). The `starts` are scattered about the model's values, or there is one for each
     row of `init` and `vary`; the latter fixes other attributes, for a profile. `rw_sd`, a number or a dict, is the
     size of a step on the plain, log or logit scale, and `cooling` the fraction of it left after 50 iterations.
-    `replicates` fresh filters evaluate each start. Ctrl-C returns the fit so far. Other keywords are the filter's.
+    `replicates` fresh filters evaluate each start, and as many more the best. It warns if it finds a clearly better
+    point than its estimate. Ctrl-C returns the fit so far. Other keywords are the filter's.
     """
     check_other_keywords(others, "if2", "starts")
     model = snapshot(model)
@@ -98,12 +103,14 @@ def if2(
     options = read_options(model, n_particles, batch=count, t0=t0, seed=seed, **settings)
     problem = read_problem(options, parameters, y, times, inputs, device)
     perturbation = _read_perturbation(rw_sd, cooling, parameters)
-    task = _Task(problem, perturbation, fixed, whole_number(replicates, "replicates", 2, MAX_ITERATIONS))
+    replicates = whole_number(replicates, "replicates", 2, MAX_ITERATIONS)
     iterations = whole_number(iterations, "iterations", 1, MAX_ITERATIONS)
     _require_room(problem, iterations)
     spread = np.minimum(_SCATTER_STEPS * perturbation.sd, np.where(parameters.plain, np.inf, 1))
-    centre = find_origins(model, given, parameters, count, "bounds").scatter(spread, problem.key(SCATTERING))
-    return _run(task, _State(initial_swarms(centre)), iterations, executor, progress, stacklevel=3)
+    origins = find_origins(model, given, parameters, count, "bounds")
+    state = _State(initial_swarms(origins.scatter(spread, problem.key(SCATTERING))))
+    task = _Task(problem, perturbation, fixed, replicates, origins.unconstrained)
+    return _Maximiser(task, executor).run(state, iterations, progress)
 
 
 def _read_bounds(model: Any, bounds: Any) -> Parameters:
@@ -145,35 +152,79 @@ def _require_room(problem: Problem, iterations: int) -> None:
 def _resume(task: _Task, state: _State, n: Any, executor: Any, progress: bool | None) -> Maximum:
     total = state.done + whole_number(n, "n", 0, MAX_ITERATIONS)
     _require_room(task.problem, total)
-    return _run(task, state, total, executor, progress, stacklevel=4)
+    maximiser = _Maximiser(task, executor)
+    consequence = (
+        "The estimates so far are those of the old model, and the steps may be too small by now to leave them."
+    )
+    warn_if_changed(task.digest, maximiser.digest, task.problem.options.model, consequence)
+    return maximiser.run(state, total, progress, stacklevel=4)
 
 
-def _run(task: _Task, state: _State, total: int, executor: Any, progress: bool | None, stacklevel: int) -> Maximum:
-    problem, parameters = task.problem, task.problem.parameters
-    averaging = replace(problem, options=problem.options.with_settings(moments=MEAN))  # a swarm's mean is the estimate
-    shards = shard_likelihood(averaging, executor, varied_of(task.fixed) + parameters.per_particle(), perturbed)
-    device = device_used(problem, executor)
-    advance = functools.partial(_advance, task, shards, executor)
-    state, interrupted = run_rounds(state, total, advance, executor, progress)
-    del shards, advance  # and with them the engine
-    estimates = parameters.values(state.swarms.centre) | {k: v.copy() for k, v in task.fixed.items()}
-    trace = joined(state.blocks, axis=1)
-    try:
-        log_likelihoods, errors = _evaluate(task, estimates, state.done, executor)
-        best = int(log_likelihoods.argmax())
-    except KeyboardInterrupt:
-        (log_likelihoods, errors), interrupted = np.full((2, problem.n_filters), np.nan), True
-        best = int(trace.log_likelihood[:, -1].argmax())
-    for message in _diagnose(log_likelihoods, state.done if interrupted else None):
-        warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
-    fitted = {name: each[best].copy() if each.ndim > 1 else float(each[best]) for name, each in estimates.items()}
-    resume = functools.partial(_resume, task, state._replace(blocks=(trace,)))
-    return Maximum(
-        **fit_fields(problem, device, interrupted, resume), model=with_values(problem.options.model, fitted),
-        log_likelihood=float(log_likelihoods[best]), standard_error=float(errors[best]), best=best,
-        estimates=estimates, log_likelihoods=log_likelihoods, standard_errors=errors, invalid=trace.invalid.sum(axis=1),
-        traces=parameters.values(trace.centre), log_likelihood_trace=trace.log_likelihood.copy(),
-    )  # fmt: skip
+class _Maximiser:
+    """Lasts for one call, so that a fit holds no engine and no executor."""
+
+    def __init__(self, task: _Task, executor: Any) -> None:
+        self.task, self.executor = task, executor
+        fixed, parameters = varied_of(task.fixed), task.problem.parameters
+        self.by_particle = trace_problem(task.problem, fixed + parameters.per_particle(), executor)
+        self.by_filter = trace_problem(task.problem, parameters.per_filter() + fixed, executor)
+        self.digest = digest_of(self.by_filter.program)
+
+    def run(self, state: _State, total: int, progress: bool | None, stacklevel: int = 3) -> Maximum:
+        task, problem, parameters = self.task, self.task.problem, self.task.problem.parameters
+        state, interrupted, device = self._iterate(state, total, progress)
+        estimates = parameters.values(state.swarms.centre) | {k: v.copy() for k, v in task.fixed.items()}
+        trace = joined(state.blocks, axis=1)
+        evaluation, messages = unevaluated(trace.log_likelihood[:, -1]), list[str]()
+        try:
+            if evaluator := self._evaluator_here(device) if interrupted else self.by_filter:
+                evaluation = evaluate(evaluator, estimates, task.replicates, state.done)
+                messages += diagnostics.failures(evaluation.of_each.log_likelihood)
+            if not interrupted:
+                best = rows_of(estimates, [evaluation.best])
+                messages += diagnostics.shortfall(
+                    self.by_filter, self._search(trace), evaluation.of_each.log_likelihood
+                )
+                messages += diagnostics.noisiness(self.by_filter, best, evaluation.logs, state.done)
+        except KeyboardInterrupt:
+            interrupted = True
+        except MemoryError:  # what the workers held between them may not fit in this process
+            if not interrupted:
+                raise
+        if interrupted:
+            messages.insert(0, diagnostics.interruption(state.done, evaluated=bool(evaluation.logs.size)))
+        for message in messages:
+            warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
+        fitted = {
+            k: each.copy() if each.ndim else float(each) for k, each in rows_of(estimates, evaluation.best).items()
+        }
+        resume = functools.partial(_resume, task._replace(digest=self.digest), state._replace(blocks=(trace,)))
+        return Maximum(
+            **fit_fields(problem, device, interrupted, resume), model=with_values(problem.options.model, fitted),
+            log_likelihood=float(evaluation.of_best[0]), standard_error=float(evaluation.of_best[1]),
+            best=evaluation.best, estimates=estimates, log_likelihoods=evaluation.of_each.log_likelihood,
+            standard_errors=evaluation.of_each.standard_error, invalid=trace.invalid.sum(axis=1),
+            traces=parameters.values(trace.centre), log_likelihood_trace=trace.log_likelihood.copy(),
+        )  # fmt: skip
+
+    def _iterate(self, state: _State, total: int, progress: bool | None) -> tuple[_State, bool, str]:
+        """Also says whether it was interrupted, and on which device it ran. Its engine is freed when it returns."""
+        rewritten = self.by_particle._replace(program=perturbed(self.by_particle.program))
+        shards = rewritten.with_settings(moments=MEAN).shards()  # a swarm's mean is the estimate
+        device = device_used(self.task.problem, self.executor)
+        advance = functools.partial(_advance, self.task, shards, self.executor)
+        return *run_rounds(state, total, advance, self.executor, progress), device
+
+    def _evaluator_here(self, device: str) -> Evaluator | None:
+        """Ctrl-C in a terminal also ends workers, so they get no more tasks. None if this process lacks their GPU."""
+        return self.by_filter._replace(executor=None) if device == "cpu" or choose("auto").name == device else None
+
+    def _search(self, trace: Iterations) -> diagnostics.Search:
+        task, n_iterations = self.task, trace.centre.shape[1]
+        origins = trace.centre[:, 0] if task.origins is None else task.origins
+        n_steps = 1 + len(task.problem.series) * np.array(moves_at_each_step(self.by_particle.program))
+        last_sd = task.perturbation.sd_at(n_iterations - 1)
+        return diagnostics.Search(origins, trace.centre, task.fixed, task.perturbation.sd, last_sd, n_steps)
 
 
 def _advance(task: _Task, shards: list[Likelihood], executor: Any, state: _State, stop: int) -> _State:
@@ -194,26 +245,7 @@ def _no_start_fits(problem: Problem, centre: np.ndarray, first: Iterations) -> V
         f"The likelihood is zero at every start. At start 0, with {start}, no particle fits the observation at "
         f"{problem.series.step_and_time(int(first.failed_at))}."
     )
+    steps = "If the values are far from the model's own, rw_sd is too large."
     if first.invalid:
-        return ModelError(f"{message} The model gives NaN there. {NAN_CAUSES}")
-    return ValueError(f"{message} Start elsewhere, with init or the model's values, or use more particles.")
-
-
-def _evaluate(
-    task: _Task, values: dict[str, np.ndarray], iteration: int, executor: Any
-) -> tuple[np.ndarray, np.ndarray]:
-    """The logarithm of each start's mean likelihood, and its standard error."""
-    shards = shard_likelihood(task.problem, executor, varied_of(values))
-    return pool(np.concatenate(on_shards(executor, shards, Likelihood.replicate, values, task.replicates, iteration)))
-
-
-def _diagnose(log_likelihoods: np.ndarray, interrupted_after: int | None) -> list[str]:
-    messages = []
-    if interrupted_after is not None:
-        messages.append(f"if2 was interrupted after {interrupted_after:,} iterations. fit.resume(n) goes on.")
-    if (failed := np.flatnonzero(log_likelihoods == -np.inf)).size:
-        messages.append(
-            f"{failed.size} of {len(log_likelihoods)} starts, the first of them start {failed[0]}, ended where the "
-            "likelihood is zero or the model gives NaN. Start them elsewhere, narrow the bounds, or use more particles."
-        )
-    return messages
+        return ModelError(f"{message} The model gives NaN there. {NAN_CAUSES} {steps}")
+    return ValueError(f"{message} Start elsewhere, with init or the model's values, or use more particles. {steps}")

@@ -29,7 +29,7 @@ def perturbed(program: Program) -> Program:
     own = [each for each in program.signature.varied if each.level == PARTICLE]
     parameters = [node for each in own for node in each.leaves()]
     first, graphs = program.n_states, {}
-    read_later = program.graphs["transition"].attributes | program.graphs["observation"].attributes
+    moving = moves_at_each_step(program)
     for name, stage in program.graphs.items():
         with recording(Trace(Tables())) as graph:
             held = [leaf("state", PARTICLE, first + k) for k in range(len(parameters))]
@@ -38,11 +38,17 @@ def perturbed(program: Program) -> Program:
                 stage, graph, {node: value.index for node, value in zip(parameters, values, strict=True)}
             )
             if name == "begin_step":
-                moving = [node.detail[0] in read_later for node in parameters]
                 values = [draws.normal(x, _control(Control.SD, k)) if moving[k] else x for k, x in enumerate(held)]
             graphs[name].writes.update({first + k: value.index for k, value in enumerate(values)})
     n_states = first + len(parameters)
     return replace(program, graphs=graphs, n_states=n_states, summarised=range(first, n_states), angles=())
+
+
+def moves_at_each_step(program: Program) -> list[bool]:
+    """For each parameter of a Program that is yet to be rewritten: whether more than `initial` reads it."""
+    read_later = program.graphs["transition"].attributes | program.graphs["observation"].attributes
+    own = [each for each in program.signature.varied if each.level == PARTICLE]
+    return [each.name in read_later for each in own for _ in each.leaves()]
 
 
 def _started(held: list[Symbol]) -> list[Symbol]:

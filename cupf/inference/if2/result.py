@@ -8,7 +8,7 @@ import numpy as np
 from cupf.inference.loop import Fit
 from cupf.results.fit_plots import plot_iterations
 from cupf.results.frames import frame
-from cupf.results.labels import Labelled, labelled
+from cupf.results.labels import Labelled, kept_apart, labelled
 from cupf.results.tables import Summary
 
 
@@ -17,18 +17,18 @@ class Maximum(Fit):
     """The best of S starts after n iterations, and what each of them found, as NumPy arrays."""
 
     model: Any  # a copy with the best start's values
-    log_likelihood: float  # of that model, from fresh filters
+    log_likelihood: float  # of that model, from filters that took no part in choosing it
     standard_error: float
     best: int  # which start that is
     estimates: dict[str, np.ndarray]  # (S, ...) for each attribute in `bounds` and `vary`
-    log_likelihoods: np.ndarray  # (S,) from fresh filters; -inf if they all failed
+    log_likelihoods: np.ndarray  # (S,) which the best was chosen by; -inf if all of a start's filters failed
     standard_errors: np.ndarray  # (S,)
     traces: dict[str, np.ndarray]  # (S, n, ...) for each attribute in `bounds`: its estimate after each iteration
     log_likelihood_trace: np.ndarray  # (S, n) of each iteration's filter, whose values were moving
     invalid: np.ndarray  # (S,) particles given zero weight for a NaN
 
     def summary(self) -> Summary:
-        """A row for each start, the best first."""
+        """A row for each start, the best first, with the log-likelihoods that it was chosen by."""
         order = np.argsort(-self.log_likelihoods, kind="stable")
         return Summary.of([f"start {k}" for k in order], {name: each[order] for name, each in self._columns()})
 
@@ -41,8 +41,8 @@ class Maximum(Fit):
         return plot_iterations(self.log_likelihood_trace, self.traces, self.best, names)
 
     def _columns(self) -> Labelled:
-        evaluated = [("log_likelihood", self.log_likelihoods), ("standard_error", self.standard_errors)]
-        return evaluated + labelled(self.estimates, 1)
+        evaluated = {"log_likelihood": self.log_likelihoods, "standard_error": self.standard_errors}
+        return [*evaluated.items(), *kept_apart(dict(labelled(self.estimates, 1)), evaluated).items()]
 
     def __repr__(self) -> str:
         starts, iterations = self.log_likelihood_trace.shape

@@ -12,9 +12,11 @@ from cupf.device.memory import require_memory
 from cupf.engines.base import rows_of
 from cupf.errors import ModelError
 from cupf.filtering.options import read_options
-from cupf.inference.likelihood import Estimates, Likelihood, device_used, joined, on_shards, shard_likelihood
+from cupf.inference.digest import digest_of, warn_if_changed
+from cupf.inference.likelihood import Estimates, Likelihood, device_used, joined, on_shards, trace_problem
 from cupf.inference.loop import MAX_ITERATIONS, fit_fields, run_rounds
-from cupf.inference.pmmh.diagnostics import diagnose
+from cupf.inference.noise import count_repeats, noise_of
+from cupf.inference.pmmh.diagnostics import diagnose, interruption
 from cupf.inference.pmmh.result import Posterior
 from cupf.inference.pmmh.step import Chains, Steps, take_steps
 from cupf.inference.pmmh.warmup import Proposal, adapt, window_at
@@ -35,7 +37,6 @@ from cupf.tracer.attributes import snapshot
 
 _CHAINS = Default(64)
 _TRIES = 8  # to find each chain a start of positive likelihood
-_NOISE_FREEDOM = 32  # degrees of freedom in the estimate of the likelihood's noise
 
 
 class _State(NamedTuple):
@@ -46,6 +47,7 @@ class _State(NamedTuple):
     blocks: tuple[Steps, ...] = ()
     done: int = 0
     relocated: int = 0
+    digest: str | None = None  # of the model that the chains' likelihoods are from
 
 
 def pmmh(
@@ -97,7 +99,11 @@ def _resume(
 ) -> Posterior:
     total = max(state.done, warmup) + whole_number(n, "n", 0, MAX_ITERATIONS)
     _require_room(problem, total)
-    return _Sampler(problem, priors, warmup, executor).run(state, total, progress, stacklevel=4)
+    sampler = _Sampler(problem, priors, warmup, executor)
+    consequence = "The draws so far are from the old model's posterior, and those that follow from the new one's."
+    if warn_if_changed(state.digest, sampler.digest, problem.options.model, consequence):
+        state = sampler.estimated_anew(state)
+    return sampler.run(state, total, progress, stacklevel=4)
 
 
 def _require_room(problem: Problem, iterations: int) -> None:
@@ -111,7 +117,8 @@ class _Sampler:
 
     def __init__(self, problem: Problem, priors: Priors, warmup: int, executor: Any) -> None:
         self.problem, self.priors, self.warmup, self.executor = problem, priors, warmup, executor
-        self.shards = shard_likelihood(problem, executor, priors.parameters.per_filter())
+        self.evaluator = trace_problem(problem, priors.parameters.per_filter(), executor)
+        self.shards, self.digest = self.evaluator.shards(), digest_of(self.evaluator.program)
         self.device = device_used(problem, executor)
 
     def start(self, origins: Origins) -> _State:
@@ -134,16 +141,27 @@ class _Sampler:
                 return _State(chains, Proposal(np.diag(np.square(spread / 2))))
         raise self._bad_start(stuck[0], rows_of(chains, stuck[0]), rows_of(estimates, stuck[0]))
 
+    def estimated_anew(self, state: _State) -> _State:
+        """A chain would stick wherever another model's likelihood was higher."""
+        values = self.priors.parameters.values(state.chains.unconstrained)
+        key = self.problem.key(STARTING, _TRIES + state.done)
+        estimates = joined(on_shards(self.executor, self.shards, Likelihood.estimate, values, key))
+        return state._replace(chains=state.chains._replace(log_likelihood=estimates.log_likelihood))
+
     def run(self, state: _State, total: int, progress: bool | None, stacklevel: int = 3) -> Posterior:
         state, interrupted = run_rounds(state, total, self._advance, self.executor, progress)
-        try:
-            noise = math.nan if interrupted else self._noise(state)
-        except KeyboardInterrupt:
-            noise, interrupted = math.nan, True
         steps = joined(state.blocks, axis=1)
-        state, kept = state._replace(blocks=(steps,)), rows_of(steps, np.s_[:, self.warmup :])
+        state, kept = state._replace(blocks=(steps,), digest=self.digest), rows_of(steps, np.s_[:, self.warmup :])
         problem, n_draws = self.problem, kept.accepted.shape[1]
-        for message in diagnose(problem, kept, noise, total - state.done if interrupted else None):
+        try:
+            if not interrupted:
+                noise = self._noise(state)
+                messages = list(diagnose(self.evaluator, kept, noise, state.done))
+        except KeyboardInterrupt:
+            interrupted = True
+        if interrupted:
+            noise, messages = math.nan, [interruption(n_draws, total - state.done)]
+        for message in messages:
             warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
         resume = functools.partial(_resume, problem, self.priors, self.warmup, state)
         return Posterior(
@@ -167,13 +185,14 @@ class _Sampler:
         return _State(chains, proposal, (steps,), stop, state.relocated + moved)
 
     def _noise(self, state: _State) -> float:
-        """The sd of repeated estimates at the chains' last points; infinite if a quarter of the filters fail."""
-        repeats = 1 + math.ceil(_NOISE_FREEDOM / self.problem.n_filters)
-        values = self.priors.parameters.values(state.chains.unconstrained)
-        logs = np.concatenate(on_shards(self.executor, self.shards, Likelihood.replicate, values, repeats, state.done))
-        if np.isinf(logs).mean() >= 0.25:
-            return math.inf
-        return float(np.sqrt(np.ma.masked_invalid(logs).var(axis=1, ddof=1).mean()))
+        """At the chains' last points."""
+        values, repeats = (
+            self.priors.parameters.values(state.chains.unconstrained),
+            count_repeats(self.problem.n_filters),
+        )
+        logs = on_shards(self.executor, self.shards, Likelihood.replicate, values, repeats, state.done)
+        self.shards = []  # frees the engine for any trials with more particles
+        return noise_of(np.concatenate(logs))
 
     def _bad_start(self, which: int, chain: Chains, estimate: Estimates) -> ValueError:
         parameters = self.problem.parameters

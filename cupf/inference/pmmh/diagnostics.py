@@ -4,26 +4,27 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cupf.inference.likelihood import NAN_CAUSES
+from cupf.inference.likelihood import NAN_CAUSES, Evaluator
+from cupf.inference.noise import MOST_NOISE, noise_remedy
 from cupf.inference.pmmh.result import split_r_hat
 from cupf.inference.pmmh.step import Steps
-from cupf.inference.problem import Problem
 
 _MOST_R_HAT = 1.1
-_MOST_NOISE, _GOOD_NOISE = 2.0, 1.2  # Doucet, Pitt, Deligiannidis and Kohn 2015
 _MOST_PARTLY_NAN, _MOST_INVALID, _LEAST_ACCEPTED = 0.01, 0.9, 0.03  # fractions of the proposals
 _ENOUGH_PROPOSALS = 200  # to judge the fraction accepted
 
 
-def diagnose(problem: Problem, kept: Steps, noise: float, left: int | None) -> Iterator[str]:
-    """`left` is the number of iterations to go, if the fit was interrupted."""
-    if left is not None:
-        stage = f"with {kept.accepted.shape[1]:,} draws kept and {left:,} iterations to go"
-        yield f"pmmh was interrupted {stage}. fit.resume(n) goes on from there, for n more draws."
-    elif kept.accepted.size:
-        causes = [*_invalidity(kept), *_noisiness(noise, problem.options.settings.n_particles)]
+def interruption(n_kept: int, n_left: int) -> str:
+    stage = f"with {n_kept:,} draws kept and {n_left:,} iterations to go"
+    return f"pmmh was interrupted {stage}. fit.resume(n) goes on from there, for n more draws."
+
+
+def diagnose(evaluator: Evaluator, kept: Steps, noise: float, iterations: int) -> Iterator[str]:
+    """`iterations` counts the warm-up's too."""
+    if kept.accepted.size:
+        causes = [*_invalidity(kept), *_noisiness(evaluator, kept, noise, iterations)]
         yield from causes or _stickiness(kept.accepted)
-        yield from _disagreement(split_r_hat(kept.unconstrained), problem.parameters.labels)
+        yield from _disagreement(split_r_hat(kept.unconstrained), evaluator.problem.parameters.labels)
 
 
 def _invalidity(kept: Steps) -> Iterator[str]:
@@ -38,12 +39,13 @@ def _invalidity(kept: Steps) -> Iterator[str]:
         yield f"{invalid:.0%} of the proposals gave a NaN, so the chains hardly move. {NAN_CAUSES}"
 
 
-def _noisiness(noise: float, particles: int) -> Iterator[str]:
-    if noise > _MOST_NOISE:
-        enough = float(f"{particles * min(noise / _GOOD_NOISE, 10) ** 2:.2g}")
+def _noisiness(evaluator: Evaluator, kept: Steps, noise: float, iterations: int) -> Iterator[str]:
+    if noise > MOST_NOISE:
+        problem = evaluator.problem
+        remedy = noise_remedy(evaluator, problem.parameters.values(kept.unconstrained[:, -1]), noise, iterations)
         yield (
-            f"The log-likelihood is too noisy with {particles:,} particles: its sd is {noise:.2g}, and chains "
-            f"stick when it is above {_MOST_NOISE:g}. Raise n_particles to about {enough:,.0f}."
+            f"The log-likelihood is too noisy with {problem.options.settings.n_particles:,} particles: its sd is "
+            f"{noise:.2g}, and chains stick when it is above {MOST_NOISE:g}. {remedy}"
         )
 
 

@@ -1,6 +1,7 @@
 """What `pmmh` returns."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from cupf.checks import import_extra
 from cupf.inference.loop import Fit
 from cupf.results.fit_plots import plot_chains
 from cupf.results.frames import frame
-from cupf.results.labels import labelled
+from cupf.results.labels import kept_apart, labelled
 from cupf.results.tables import Summary
 
 QUANTILES = (0.05, 0.5, 0.95)
@@ -29,6 +30,7 @@ class Posterior(Fit):
     noise: float  # the sd of the log-likelihood's estimate at the last draws; NaN if interrupted
     labels: tuple[str, ...]  # one for each fitted value: "rho", "beta[0]"
 
+    @np.errstate(all="ignore")  # under a vague prior, draws can be too large to square
     def summary(self) -> Summary:
         """Each value's mean, sd, quantiles and split R-hat, over all the chains."""
         chains, draws = self.accepted.shape
@@ -44,8 +46,11 @@ class Posterior(Fit):
         """An InferenceData, or from ArviZ 1.0 on a DataTree, for effective sample sizes and other diagnostics."""
         arviz = import_extra("arviz", "to_arviz")
         statistics = {"accepted": self.accepted, "log_likelihood_estimate": self.log_likelihoods}
-        groups = {"posterior": self.draws, "sample_stats": statistics}
-        return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
+        dimensions = [f"{name}_dim_{k}" for name, each in self.draws.items() for k in range(each.ndim - 2)]
+        groups = {"posterior": kept_apart(self.draws, ["chain", "draw", *dimensions]), "sample_stats": statistics}
+        # ArviZ suspects a mistake in a variable named log_likelihood, or in more chains than draws.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
 
     def to_pandas(self) -> Any:
         """A row for each chain and draw, and a column for each value."""

@@ -33,6 +33,7 @@ class Steps(NamedTuple):
     jump: np.ndarray  # the squared length of the move, in the proposal's own metric; 0 if it was rejected
 
 
+@np.errstate(all="ignore")  # a proposal whose ratio is NaN is rejected
 def take_steps(
     likelihood: Likelihood, priors: Priors, chains: Chains, root: np.ndarray, start: int, stop: int
 ) -> Steps:

@@ -18,7 +18,7 @@ class Proposal(NamedTuple):
     size: float = 1.0
 
     def root(self) -> np.ndarray:
-        sd = np.sqrt(self.covariance.diagonal())
+        sd = np.sqrt(self.covariance.diagonal()).clip(1e-150)  # a prior may be too narrow for its variance to show
         correlation = self.covariance / np.outer(sd, sd) + 1e-10 * np.eye(len(sd))
         return self.size * 2.4 / np.sqrt(len(sd)) * sd[:, None] * np.linalg.cholesky(correlation)
 
@@ -31,6 +31,7 @@ def window_at(iteration: int, warmup: int) -> slice:
     return slice(start, min(stop, warmup))
 
 
+@np.errstate(all="ignore")
 def adapt(proposal: Proposal, chains: Chains, steps: Steps, warmup: int) -> tuple[Proposal, Chains, int]:
     """After a window: the new proposal, the chains, and how many of them were moved to join the others."""
     done, n_values = steps.unconstrained.shape[1:]

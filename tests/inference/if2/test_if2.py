@@ -14,6 +14,7 @@ from support.models import WALK_Y, BoxedWalk, Walk
 import cupf
 from cupf.distributions import NegativeBinomial, Normal
 
+pytestmark = pytest.mark.filterwarnings("ignore:if2 did not reach the maximum")  # most fits here are short
 NILE_MAXIMUM = -639.30067725  # of the Kalman filter's log-likelihood, over both variances
 CONSETT_BEST = -104.3474  # 24 filters of 50,000 particles, at the best point of King and Ionides' search
 POSITIVE = (0, np.inf)
@@ -39,6 +40,7 @@ def nile_log_likelihood(level_var, obs_var):
     return kalman_filter(nile(), **NILE | {"Q": level_var, "R": obs_var}, observe_initial=True).log_likelihood
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_nile(device):
     model, bounds = Level(10_000.0, 3_000.0), {"level_var": POSITIVE, "obs_var": POSITIVE}
     fit = cupf.if2(
@@ -47,7 +49,8 @@ def test_nile(device):
     )  # fmt: skip
     exact = np.array([nile_log_likelihood(*values) for values in zip(*fit.estimates.values(), strict=True)])
     assert nile_log_likelihood(fit.model.level_var, fit.model.obs_var) == exact[fit.best] > NILE_MAXIMUM - 0.2
-    assert fit.log_likelihood == fit.log_likelihoods.max() and model == Level(10_000.0, 3_000.0)
+    assert abs(fit.log_likelihood - exact[fit.best]) < 5 * fit.standard_errors.mean()
+    assert fit.best == fit.log_likelihoods.argmax() and model == Level(10_000.0, 3_000.0)
     assert 0.03 < fit.standard_errors.mean() < 0.2
     assert (np.abs(fit.log_likelihoods - exact) < 5 * fit.standard_errors.mean()).all()
     assert fit.traces["obs_var"].shape == fit.log_likelihood_trace.shape == (3, 50)

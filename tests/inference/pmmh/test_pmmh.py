@@ -182,7 +182,8 @@ def test_it_measures_the_noise_and_says_how_many_particles_would_do(device):
     logs = cupf.ParticleFilter(Walk(), 10, vary=last, **keywords).run(y).log_likelihood.reshape(100, 10)
     assert fit.noise == pytest.approx(np.sqrt(logs.var(axis=1, ddof=1).mean()), rel=0.35)
     enough = int(re.search(r"about ([\d,]+)", str(caught[0].message))[1].replace(",", ""))
-    assert enough == pytest.approx(10 * (fit.noise / 1.2) ** 2, rel=0.06)
+    logs = cupf.ParticleFilter(Walk(), enough, vary=last, **keywords).run(y).log_likelihood.reshape(100, 10)
+    assert 0.6 < np.sqrt(logs.var(axis=1, ddof=1).mean()) < 2
 
 
 def test_to_arviz():

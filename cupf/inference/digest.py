@@ -1,0 +1,45 @@
+"""Tells whether a model still computes what it did when a fit was made. A pickle holds its class only by name."""
+
+import hashlib
+import warnings
+
+from cupf.ir.graph import StageGraph
+from cupf.ir.program import Program
+
+# The tracer orders their arguments by when it first met them, which a pickle can change.
+_UNORDERED = ("add", "multiply", "equal", "not_equal", "logical_and", "logical_or")
+
+
+def digest_of(program: Program) -> str:
+    """Of what a Program computes, its constants included. It is the same in any process."""
+    stages = [_outputs(graph) for graph in program.graphs.values()]
+    max_dt = None if program.max_dt is None else float(program.max_dt)
+    return _hashed(stages, hashlib.sha256(program.tables.tobytes()).hexdigest(), max_dt)
+
+
+def warn_if_changed(before: str | None, now: str, model: object, consequence: str) -> bool:
+    """For `resume`. `before` is None if the fit has no digest."""
+    if before in (None, now):
+        return False
+    name = type(model).__name__
+    warnings.warn(
+        f"The model has changed since this fit was made: the code of {name}, a global value that it reads, or a "
+        f"library that it calls. {consequence} Restore the model, or make a new fit.",
+        RuntimeWarning,
+        stacklevel=4,
+    )
+    return True
+
+
+def _outputs(graph: StageGraph) -> list:
+    """Each node is named by its own content and its arguments' names, so their order and unused ones do not count."""
+    names: list[str] = []
+    for node in graph.nodes:
+        args = [names[arg] for arg in node.args]
+        names.append(_hashed(node.op, node.kind, node.detail, sorted(args) if node.op in _UNORDERED else args))
+    writes = [(position, names[index]) for position, index in sorted(graph.writes.items())]
+    return [writes, *(None if index is None else names[index] for index in (graph.weight, graph.observed))]
+
+
+def _hashed(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

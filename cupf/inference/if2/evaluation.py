@@ -1,0 +1,32 @@
+"""Chooses the best of `if2`'s starts, and estimates its likelihood."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cupf.engines.base import rows_of
+from cupf.inference.likelihood import Evaluator, Likelihood, on_shards
+from cupf.results.pooling import Pooled, pool
+from cupf.seeds import REPORTING
+
+
+class Evaluation(NamedTuple):
+    best: int
+    of_best: Pooled  # from filters that took no part in the choice, since the largest of noisy values is too high
+    of_each: Pooled  # (S,) what it was chosen by
+    logs: np.ndarray  # of all the filters at the best start
+
+
+def evaluate(evaluator: Evaluator, estimates: dict[str, np.ndarray], replicates: int, iteration: int) -> Evaluation:
+    parts = on_shards(evaluator.executor, evaluator.shards(), Likelihood.replicate, estimates, replicates, iteration)
+    logs = np.concatenate(parts)
+    of_each = pool(logs)
+    best = int(of_each.log_likelihood.argmax())
+    fresh = evaluator.at(rows_of(estimates, [best]), replicates, (REPORTING, iteration))[0]
+    return Evaluation(best, pool(fresh), of_each, np.concatenate((logs[best], fresh)))
+
+
+def unevaluated(last_log_likelihoods: np.ndarray) -> Evaluation:
+    """After Ctrl-C. The best start is that of the last iteration."""
+    unknown = np.full((2, len(last_log_likelihoods)), np.nan)
+    return Evaluation(int(last_log_likelihoods.argmax()), Pooled(np.nan, np.nan), Pooled(*unknown), np.empty(0))
