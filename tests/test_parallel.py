@@ -99,6 +99,17 @@ def test_chains_on_threads_share_a_device(device):
         assert_same_fit(sample(device), sample(device, executor=threads))
 
 
+def test_a_fits_workers_run_the_model_as_the_caller_sees_it(pool):
+    pytest.importorskip("cloudpickle")
+
+    class Homebound(Walk):
+        def observation(self, x, step):
+            return super().observation(x + os.getpid() / 1e7, step)
+
+    for fit in (sample, maximise):
+        assert_same_fit(fit("cpu", Homebound(), executor=pool), fit("cpu", Homebound()))
+
+
 def test_the_particles_stay_on_the_workers(pool, tmp_path):
     pf = cupf.ParticleFilter(Walk(), 50, seed=4, device="cpu")
     result = pf.run(WALK_Y, executor=pool)

@@ -17,9 +17,9 @@ def digest_of(program: Program) -> str:
     return _hashed(stages, hashlib.sha256(program.tables.tobytes()).hexdigest(), max_dt)
 
 
-def warn_if_changed(before: str | None, now: str, model: object, consequence: str) -> bool:
-    """For `resume`. `before` is None if the fit has no digest."""
-    if before in (None, now):
+def warn_if_changed(before: str, now: str, model: object, consequence: str) -> bool:
+    """For `resume`. It warns, since a harmless change to the code can alter a digest too."""
+    if before == now:
         return False
     name = type(model).__name__
     warnings.warn(

@@ -38,11 +38,8 @@ def noise_remedy(evaluator: Evaluator, values: dict[str, np.ndarray], noise: flo
     problem, values = evaluator.problem, rows_of(values, np.s_[:_FREEDOM])
     own = count = problem.options.settings.n_particles
     n_points = len(next(iter(values.values())))
-    repeats, budget = (
-        count_repeats(n_points),
-        max(problem.n_filters * own * iterations, _LEAST_BUDGET / len(problem.series)),
-    )
-    most = max(_MOST_PARTICLES, 10 * own)
+    repeats, most = count_repeats(n_points), max(_MOST_PARTICLES, 10 * own)
+    budget = max(problem.n_filters * own * iterations, _LEAST_BUDGET / len(problem.series))  # of particles
     while noise > _PASSING_NOISE:
         more = int(float(f"{count * min(noise / _GOOD_NOISE, math.sqrt(10)) ** 2 + 1:.2g}"))
         budget -= more * n_points * repeats
@@ -54,7 +51,7 @@ def noise_remedy(evaluator: Evaluator, values: dict[str, np.ndarray], noise: flo
             break
     if noise <= _PASSING_NOISE:
         return f"Raise n_particles to about {count:,}, which gave an sd of {noise:.2g}."
-    tried = f"With {count / own:,.0f} times as many, it is still {noise:.2g}. " if count > own else ""
+    tried = f"With {round(count / own, 1):,g} times as many, it is still {noise:.2g}. " if count > own else ""
     hope = " Or try more particles still." if noise < _GOOD_NOISE * math.sqrt(most / count) else ""
     return (
         f"{tried}Too few particles come near the observations: give the model a proposal that leads them there, or "

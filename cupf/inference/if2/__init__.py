@@ -46,8 +46,8 @@ class _Task(NamedTuple):
     perturbation: Perturbation
     fixed: dict[str, np.ndarray]  # `vary`
     replicates: int
-    origins: np.ndarray | None = None  # (S, d) the model's values or `init`; a pickle may lack them, and the digest
-    digest: str | None = None  # of the model that made the state
+    origins: np.ndarray  # (S, d) the model's values or `init`
+    digest: str = ""  # of the model that made the state
 
 
 class _State(NamedTuple):
@@ -221,10 +221,9 @@ class _Maximiser:
 
     def _search(self, trace: Iterations) -> diagnostics.Search:
         task, n_iterations = self.task, trace.centre.shape[1]
-        origins = trace.centre[:, 0] if task.origins is None else task.origins
         n_steps = 1 + len(task.problem.series) * np.array(moves_at_each_step(self.by_particle.program))
         last_sd = task.perturbation.sd_at(n_iterations - 1)
-        return diagnostics.Search(origins, trace.centre, task.fixed, task.perturbation.sd, last_sd, n_steps)
+        return diagnostics.Search(task.origins, trace.centre, task.fixed, task.perturbation.sd, last_sd, n_steps)
 
 
 def _advance(task: _Task, shards: list[Likelihood], executor: Any, state: _State, stop: int) -> _State:

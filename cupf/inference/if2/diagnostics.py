@@ -72,10 +72,10 @@ def shortfall(evaluator: Evaluator, search: Search, log_likelihoods: np.ndarray)
     finalists = np.argsort(-rough_gains, kind="stable")[:_FINALISTS]
     starts, probes = starts[finalists], probes[finalists]
     logs = evaluate(np.tile(starts, 2), np.concatenate((probes, estimates[starts])), _REPEATS, CONFIRMING)
-    (probed, found), errors = pool(logs.reshape(2, len(starts), _REPEATS))
+    (probed, found), errors = pool(logs).log_likelihood.reshape(2, -1), np.reshape([*map(_error_of, logs)], (2, -1))
     with np.errstate(invalid="ignore"):
         gains = probed - found
-        sure_gains = gains - _STANDARD_ERRORS * np.hypot(errors[0], np.where(found > -np.inf, errors[1], 0))
+        sure_gains = gains - _STANDARD_ERRORS * np.hypot(*errors)
     # Steps that are wider than the peak can land near it only by luck, so less is forgiven.
     near = (np.abs(probes - estimates[starts]) <= search.last_sd).all(axis=1)
     better = np.flatnonzero(sure_gains > np.where(near, _MOST_GAIN_WITHIN_A_STEP, _MOST_GAIN))
@@ -88,6 +88,14 @@ def shortfall(evaluator: Evaluator, search: Search, log_likelihoods: np.ndarray)
             f"if2 did not reach the maximum: start {starts[k]} ended at {here}, and the log-likelihood is "
             f"{gains[k]:.3g} higher at {there}. {_remedy(evaluator, search, estimates[starts[k]], probes[k])}"
         )
+
+
+def _error_of(logs: np.ndarray) -> float:
+    """Of pooled replicates. Under much noise one outweighs the rest, and the jackknife's error is too small."""
+    if logs.max() == -np.inf:
+        return 0.0
+    noise = noise_of(logs[None])
+    return noise if noise > MOST_NOISE else pool(logs).standard_error
 
 
 def _probes(search: Search, log_likelihoods: np.ndarray, plain: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -47,7 +47,7 @@ class _State(NamedTuple):
     blocks: tuple[Steps, ...] = ()
     done: int = 0
     relocated: int = 0
-    digest: str | None = None  # of the model that the chains' likelihoods are from
+    digest: str = ""  # of the model that the chains' likelihoods are from
 
 
 def pmmh(

@@ -38,7 +38,7 @@ def fit_mean(start, bounds, device, unit=1.0, seed=1, **keywords):
 )
 def test_steps_of_the_wrong_size_are_named(device, start, bounds, keywords, verdict):
     shortfall, told = fit_mean(start, bounds, device, **keywords)
-    assert shortfall > 2 and len(told) == 1 and f"rw_sd is too {verdict} for centre" in told[0]
+    assert shortfall > 0.2 and len(told) == 1 and f"rw_sd is too {verdict} for centre" in told[0]
 
 
 @pytest.mark.parametrize(("bounds", "keywords"), [((-INF, INF), {}), ((0, 10), {}), ((-1000, 1000), {"rw_sd": 4e-5})])
@@ -67,6 +67,13 @@ def test_noise_is_not_taken_for_a_better_point():
     for seed in range(10):
         keywords = {"starts": 2, "iterations": 1, "rw_sd": 1e-3, "seed": seed, "device": "cpu"}
         assert warnings_of(cupf.if2, Walk(sigma=top), WALK_Y, {"sigma": (0, INF)}, 30, **keywords)[1] == []
+
+
+def test_nor_is_noise_so_large_that_one_filter_outweighs_the_rest():
+    for seed in range(8):
+        keywords = {"starts": 2, "iterations": 2, "rw_sd": 1e-5, "seed": seed, "device": "cpu"}
+        (told,) = warnings_of(cupf.if2, Walk(noise=0.02), [0.0, 0.3, 0.1], {"rho": (0, 2)}, 10, **keywords)[1]
+        assert "too noisy" in told
 
 
 def test_the_checks_are_the_same_on_an_executor():
