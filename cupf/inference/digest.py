@@ -1,13 +1,10 @@
 """Tells whether a model still computes what it did when a fit was made. A pickle holds its class only by name."""
 
 import hashlib
-import warnings
 
-from cupf.ir.graph import StageGraph
+from cupf.errors import warn
+from cupf.ir.graph import COMMUTATIVE, StageGraph
 from cupf.ir.program import Program
-
-# The tracer orders their arguments by when it first met them, which a pickle can change.
-_UNORDERED = ("add", "multiply", "equal", "not_equal", "logical_and", "logical_or")
 
 
 def digest_of(program: Program) -> str:
@@ -22,11 +19,9 @@ def warn_if_changed(before: str, now: str, model: object, consequence: str) -> b
     if before == now:
         return False
     name = type(model).__name__
-    warnings.warn(
+    warn(
         f"The model has changed since this fit was made: the code of {name}, a global value that it reads, or a "
-        f"library that it calls. {consequence} Restore the model, or make a new fit.",
-        RuntimeWarning,
-        stacklevel=4,
+        f"library that it calls. {consequence} Restore the model, or make a new fit."
     )
     return True
 
@@ -36,7 +31,7 @@ def _outputs(graph: StageGraph) -> list:
     names: list[str] = []
     for node in graph.nodes:
         args = [names[arg] for arg in node.args]
-        names.append(_hashed(node.op, node.kind, node.detail, sorted(args) if node.op in _UNORDERED else args))
+        names.append(_hashed(node.op, node.kind, node.detail, sorted(args) if node.op in COMMUTATIVE else args))
     writes = [(position, names[index]) for position, index in sorted(graph.writes.items())]
     return [writes, *(None if index is None else names[index] for index in (graph.weight, graph.observed))]
 

@@ -11,6 +11,8 @@ from cupf.data.series import Series
 from cupf.device.cuda import choose
 from cupf.engines.base import FilterState, StepResults, rows_of
 from cupf.filtering.compiled import CompiledFilter
+from cupf.filtering.diagnostics.rounding import RoundingCheck
+from cupf.filtering.diagnostics.times import TimesCheck
 from cupf.filtering.matching import trace_series
 from cupf.inference.problem import Problem
 from cupf.ir.program import Program, Varied
@@ -103,6 +105,13 @@ class Evaluator(NamedTuple):
         """One for each worker."""
         filters = shard_batch(self.problem.n_filters, self.executor)
         return [Likelihood(self.problem, self.program, each) for each in filters]
+
+    def warn_of_setup(self) -> None:
+        """What a filter would warn of before it runs, at the model's own values."""
+        options, series = self.problem.options, self.problem.series
+        own = {each.name: np.array([getattr(options.model, each.name)]) for each in self.program.signature.varied}
+        TimesCheck(self.program).of(series)
+        RoundingCheck(self.program, options.settings.dtype).at_start(series, self.program.constants(own))
 
     def with_settings(self, **changes: Any) -> "Evaluator":
         return self._replace(problem=replace(self.problem, options=self.problem.options.with_settings(**changes)))

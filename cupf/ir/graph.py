@@ -21,7 +21,7 @@ BOOLEAN, REAL, DOUBLE = "boolean", "real", "double"
 
 Line = tuple[str, int]  # a file, and a line in it
 
-_COMMUTATIVE = {"add", "multiply", "equal", "not_equal", "logical_and", "logical_or"}
+COMMUTATIVE = {"add", "multiply", "equal", "not_equal", "logical_and", "logical_or"}
 
 
 class Node(NamedTuple):
@@ -143,7 +143,7 @@ class Graph:
         simpler = self._simplified(op, *args)
         if simpler is not None:
             return simpler
-        return self.combine(op, tuple(sorted(args)) if op in _COMMUTATIVE else args, kind)
+        return self.combine(op, tuple(sorted(args)) if op in COMMUTATIVE else args, kind)
 
     def combine(self, op: str, args: tuple[int, ...], kind: str = REAL, detail: Any = None) -> int:
         return self.add(Node(op, args, max(self.nodes[arg].level for arg in args), kind, detail))
@@ -183,7 +183,7 @@ class Graph:
             return self.nodes[a].args[0] if op == self.nodes[a].op and op in ("negative", "logical_not") else None
         if a == b and op in ("logical_and", "logical_or"):
             return a
-        orders = ((a, b), (b, a)) if op in _COMMUTATIVE else ((a, b),)
+        orders = ((a, b), (b, a)) if op in COMMUTATIVE else ((a, b),)
         for kept, other in orders:
             if self.is_literal(other, 0) and op in ("add", "subtract", "logical_or"):
                 return kept

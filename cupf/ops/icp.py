@@ -1,7 +1,6 @@
 """Rigid alignment of two point clouds by iterated closest points (Besl and McKay 1992)."""
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
@@ -10,6 +9,7 @@ import numpy as np
 
 from cupf.checks import integer, real_number
 from cupf.device.arrays import Array, device_of, to_host
+from cupf.errors import warn
 from cupf.ops.arguments import as_float, on_one_device, refuse_entries, require_array
 from cupf.ops.cross_covariance import PairMoments, check_clouds, pair_moments
 
@@ -62,12 +62,10 @@ def icp(
             iterations, converged = iterations + 1, _has_settled(before, moments, len(source), tolerance)
         if converged and not _pairs_fix_source(xp, source, moments, _rounding(moments, transform, precisions)):
             converged = False
-            warnings.warn(
+            warn(
                 f"icp cannot tell how to turn source: its {moments.pairs} pairs lie in a line or at a point, to within "
                 "their distances, so converged is False. Pass clouds that share more of their shape, a closer init, "
-                "or a max_distance that pairs all of what they share and no more.",
-                RuntimeWarning,
-                stacklevel=2,
+                "or a max_distance that pairs all of what they share and no more."
             )
         return Alignment(xp.asarray(transform), moments.pairs / len(source), _rmse(moments), iterations, converged)
 

@@ -1,7 +1,6 @@
 """`if2`: iterated filtering, with all the starts in one batch of filters."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from cupf.data.coerce import finite_number
 from cupf.device.cuda import choose
 from cupf.device.memory import require_memory
 from cupf.engines.base import MEAN, count_bytes, rows_of, state_specs
-from cupf.errors import ModelError
+from cupf.errors import ModelError, warn
 from cupf.filtering.options import read_options, read_varied, varied_of
 from cupf.inference.digest import digest_of, warn_if_changed
 from cupf.inference.if2 import diagnostics
@@ -157,7 +156,7 @@ def _resume(task: _Task, state: _State, n: Any, executor: Any, progress: bool | 
         "The estimates so far are those of the old model, and the steps may be too small by now to leave them."
     )
     warn_if_changed(task.digest, maximiser.digest, task.problem.options.model, consequence)
-    return maximiser.run(state, total, progress, stacklevel=4)
+    return maximiser.run(state, total, progress)
 
 
 class _Maximiser:
@@ -168,9 +167,10 @@ class _Maximiser:
         fixed, parameters = varied_of(task.fixed), task.problem.parameters
         self.by_particle = trace_problem(task.problem, fixed + parameters.per_particle(), executor)
         self.by_filter = trace_problem(task.problem, parameters.per_filter() + fixed, executor)
+        self.by_filter.warn_of_setup()
         self.digest = digest_of(self.by_filter.program)
 
-    def run(self, state: _State, total: int, progress: bool | None, stacklevel: int = 3) -> Maximum:
+    def run(self, state: _State, total: int, progress: bool | None) -> Maximum:
         task, problem, parameters = self.task, self.task.problem, self.task.problem.parameters
         state, interrupted, device = self._iterate(state, total, progress)
         estimates = parameters.values(state.swarms.centre) | {k: v.copy() for k, v in task.fixed.items()}
@@ -194,7 +194,7 @@ class _Maximiser:
         if interrupted:
             messages.insert(0, diagnostics.interruption(state.done, evaluated=bool(evaluation.logs.size)))
         for message in messages:
-            warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
+            warn(message)
         fitted = {
             k: each.copy() if each.ndim else float(each) for k, each in rows_of(estimates, evaluation.best).items()
         }

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from cupf.checks import whole_number
 from cupf.device.memory import require_memory
 from cupf.engines.base import rows_of
-from cupf.errors import ModelError
+from cupf.errors import ModelError, warn
 from cupf.filtering.options import read_options
 from cupf.inference.digest import digest_of, warn_if_changed
 from cupf.inference.likelihood import Estimates, Likelihood, device_used, joined, on_shards, trace_problem
@@ -103,7 +102,7 @@ def _resume(
     consequence = "The draws so far are from the old model's posterior, and those that follow from the new one's."
     if warn_if_changed(state.digest, sampler.digest, problem.options.model, consequence):
         state = sampler.estimated_anew(state)
-    return sampler.run(state, total, progress, stacklevel=4)
+    return sampler.run(state, total, progress)
 
 
 def _require_room(problem: Problem, iterations: int) -> None:
@@ -118,6 +117,7 @@ class _Sampler:
     def __init__(self, problem: Problem, priors: Priors, warmup: int, executor: Any) -> None:
         self.problem, self.priors, self.warmup, self.executor = problem, priors, warmup, executor
         self.evaluator = trace_problem(problem, priors.parameters.per_filter(), executor)
+        self.evaluator.warn_of_setup()
         self.shards, self.digest = self.evaluator.shards(), digest_of(self.evaluator.program)
         self.device = device_used(problem, executor)
 
@@ -148,7 +148,7 @@ class _Sampler:
         estimates = joined(on_shards(self.executor, self.shards, Likelihood.estimate, values, key))
         return state._replace(chains=state.chains._replace(log_likelihood=estimates.log_likelihood))
 
-    def run(self, state: _State, total: int, progress: bool | None, stacklevel: int = 3) -> Posterior:
+    def run(self, state: _State, total: int, progress: bool | None) -> Posterior:
         state, interrupted = run_rounds(state, total, self._advance, self.executor, progress)
         steps = joined(state.blocks, axis=1)
         state, kept = state._replace(blocks=(steps,), digest=self.digest), rows_of(steps, np.s_[:, self.warmup :])
@@ -162,7 +162,7 @@ class _Sampler:
         if interrupted:
             noise, messages = math.nan, [interruption(n_draws, total - state.done)]
         for message in messages:
-            warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
+            warn(message)
         resume = functools.partial(_resume, problem, self.priors, self.warmup, state)
         return Posterior(
             **fit_fields(problem, self.device, interrupted, resume), labels=problem.parameters.labels,

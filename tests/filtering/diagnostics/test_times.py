@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from scipy import stats
 from support.models import GuidedWalk, Walk
 
 import cupf
@@ -59,3 +60,12 @@ def test_an_observation_that_a_proposal_cannot_guide_is_warned_of(make64):
     pf.run([0.3, 0.1], times=[1, 2])
     make64(Walk(), 100, t0=0).run([0.3, 0.1], times=[0, 1])
     cupf.simulate(GuidedWalk(), times=[0, 1], t0=0, device="cpu")
+
+
+@pytest.mark.filterwarnings("ignore:if2 did not reach")
+def test_a_fit_is_warned_too():
+    data = {"y": [0, 0], "n_particles": 50, "times": [1, 49], "t0": 0, "seed": 1, "device": "cpu"}
+    with pytest.warns(RuntimeWarning, match="never uses step.dt"):
+        cupf.if2(Averaged(), bounds={"rho": (0, 1)}, starts=2, iterations=1, **data)
+    with pytest.warns(RuntimeWarning, match="never uses step.dt"):
+        cupf.pmmh(Averaged(), priors={"rho": stats.uniform()}, chains=2, warmup=0, draws=1, **data)
