@@ -1,7 +1,8 @@
 """Particle filters written once in NumPy, run on the CPU or as one fused CUDA kernel."""
 
 from cupf import distributions, models
-from cupf.data.wrappers import Interpolated, PerFilter
+from cupf.data.interpolated import Interpolated
+from cupf.data.wrappers import PerFilter
 from cupf.errors import ModelError
 from cupf.filtering.particle_filter import ParticleFilter
 from cupf.filtering.simulate import simulate

@@ -11,7 +11,7 @@ import scipy.stats
 import cupf
 from cupf.device.cuda import describe, device_info, missing, unusable
 
-_PACKAGES = "numpy scipy narwhals cupy cupy-cuda12x cupy-cuda13x pandas matplotlib arviz distributed"
+_PACKAGES = "numpy scipy cupy cupy-cuda12x cupy-cuda13x pandas matplotlib arviz distributed"
 _Y = np.array([0.3, -0.4, 1.2, 0.7, -0.5, -0.2])
 _RUNS = ((1000, "float32"), (20_000, "float64"))  # one for each of the GPU's kernels
 _REPLICATES = 32

@@ -9,18 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from cupf.data.tables import columns_of, is_pandas, is_table
 from cupf.device.arrays import on_gpu
 
 _KEPT = (np.dtype(np.float64), np.dtype(np.float32))
 _NUMBERS = frozenset({float, int, np.float64})
 _DATES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 _NUMERAL = re.compile(r"\s*[-+]?\d+(\.\d*)?([eE][-+]?\d+)?\s*")
-
-
-def is_pandas(value: Any, *kinds: str) -> bool:
-    """Whether `value` is of one of those pandas classes. Never imports pandas: whoever holds one has done so."""
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, tuple([getattr(pandas, kind) for kind in kinds]))
 
 
 def finite_number(value: Any, name: str) -> float:
@@ -59,10 +54,13 @@ def _as_array(value: Any, name: str) -> np.ndarray:
         filled = np.full(value.shape, np.nan)
         filled[present] = as_floats(np.asarray(value)[present], name)
         return filled
+    if is_table(value) and not is_pandas(value, "DataFrame") and value.shape[1]:
+        # Converted whole, its dates would become numbers.
+        return np.stack([as_floats(column, f"{name}[{label!r}]") for label, column in columns_of(value)], axis=1)
     if not isinstance(value, list | tuple):
         return np.asarray(value)
-    if _holds_masks(value):
-        return _from_rows(value, name)  # NumPy would drop the masks
+    if _holds_masks(value) or (value and is_table(value[0])):
+        return _from_rows(value, name)  # NumPy would drop the masks, or the columns' types
     try:
         array = np.asarray(value)
     except (ValueError, TypeError):
@@ -81,8 +79,9 @@ def _holds_masks(items: list | tuple) -> bool:
 
 
 def _from_rows(items: list | tuple, name: str) -> np.ndarray:
-    """Rows of one shape, among which None or `masked` stands for a whole missing row."""
+    """Rows of one shape, among which None, NaN or `masked` stands for a whole missing row."""
     rows = {k: as_floats(item, name) for k, item in enumerate(items) if item is not None and item is not np.ma.masked}
+    rows = {k: row for k, row in rows.items() if row.ndim or not np.isnan(row)}
     shapes = sorted({row.shape for row in rows.values()}) or [()]
     if len(shapes) > 1:
         raise ValueError(

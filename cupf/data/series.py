@@ -1,17 +1,18 @@
 """A checked series of observations, times and inputs, and the spans that an engine runs."""
 
 import math
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from cupf.data.inputs import Input, read_inputs, require_same_order
-from cupf.data.observations import Observations, read_observations, without_times
+from cupf.data.inputs import Input, read_inputs
+from cupf.data.interpolated import interpolate
+from cupf.data.labels import NO_LABELS, PLAIN, Labels, Reader
+from cupf.data.observations import Observations, read_observations
 from cupf.data.timeline import NO_GAPS, GapRange, Timeline, count_substeps, read_timeline
-from cupf.data.wrappers import interpolate
 from cupf.engines.base import Span
+from cupf.errors import warn
 from cupf.ir.graph import StepInput
 from cupf.ir.program import Program
 from cupf.layout import Layout, Shape
@@ -25,6 +26,7 @@ class Series:
     timeline: Timeline
     inputs: dict[Any, Input]
     first_step: int  # since the filter's start
+    labels: Labels = NO_LABELS  # on all the data since then, these included
     kept_spans: dict[tuple[int, int], Span] | None = None  # for a fit, which runs one Program over it many times
 
     def __len__(self) -> int:
@@ -40,7 +42,7 @@ class Series:
 
     @property
     def observed(self) -> Layout | None:
-        return None if self.y is None else self.y.layouts[0]
+        return None if self.y is None else self.y.layout
 
     @property
     def input_shapes(self) -> tuple[tuple[Any, Shape], ...]:
@@ -62,18 +64,16 @@ class Series:
     def go_on_from(self, program: Program) -> None:
         """Fills in what a later series need not repeat: the shape of a missing row, and the inputs of `initial`."""
         if self.y is not None and self.y.blank and program.signature.observed is not None:
-            self.y = self.y.laid_out(program.signature.observed)._replace(blank=False)
+            self.y = self.y.filled(program.signature.observed)
         for name, shape in program.initial_inputs.items():
             if name not in self.inputs:
                 self.inputs[name] = Input(np.empty((1, 0, math.prod(shape))), shape)
 
     def warn_of_unused_dates(self, program: Program) -> None:
         if self.y is not None and self.y.uneven and (program.reads_dt or program.max_dt is not None):
-            warnings.warn(
+            warn(
                 "y's dates are unevenly spaced and the model depends on the gaps, but without times every gap is 1. "
-                "Pass times, in the model's unit, or y.to_numpy() if every row is meant to be one step.",
-                RuntimeWarning,
-                stacklevel=2,
+                "Pass times, in the model's unit, or y.to_numpy() if every row is meant to be one step."
             )
 
     def most_substeps(self, program: Program) -> int:
@@ -141,21 +141,23 @@ def read_series(
     first_step: int = 0,
     n_filters: int | None = None,
     earlier_gaps: GapRange = NO_GAPS,
+    labels: Labels = NO_LABELS,
     single: bool = False,
     defer: bool = False,
 ) -> Series:
     """Checks what a user gave. `previous_time` is None without a t0, and `n_filters` without a batch.
 
-    `single` says that there is one observation, and that nothing has a time axis. With `defer`, the first span
-    carries the check that a large `y` is finite, to be made while a GPU works.
+    `labels` are those of `vary` and of earlier calls. `single` says that there is one observation, and that nothing
+    has a time axis. With `defer`, the first span carries the check that a large `y` is finite, to be made while a GPU
+    works.
     """
-    observations = read_observations(y, n_filters, single, defer)
+    reader = Reader(labels, n_filters, single)
+    observations = read_observations(y, reader, defer)
     n_steps = observations.parts[0].shape[1]
     timeline = read_timeline(times, n_steps, previous_time, first_step, earlier_gaps, single)
-    rows = read_inputs(inputs, n_steps, n_filters, single)
-    if observations.index is not None:
-        if times is None:
-            observations = without_times(observations)
-        if rows:
-            require_same_order(inputs, observations.index)
-    return Series(observations, timeline, rows, first_step)
+    if times is None and reader.leads and reader.check_dates(of_y=True, index=observations.index):
+        observations = observations._replace(uneven=True)
+    if n_steps and (reader.leads or (single and type(y) not in PLAIN)):
+        reader.note_dates(y, later=times is not None and timeline.edges[1] > timeline.edges[0])
+    rows = read_inputs(inputs, times, n_steps, reader)
+    return Series(observations, timeline, rows, first_step, reader.labels)

@@ -8,8 +8,11 @@ import numpy as np
 from cupf import seeds
 from cupf.data.coerce import as_floats, finite_number
 from cupf.data.inputs import Input, read_inputs
+from cupf.data.labels import Reader
+from cupf.data.names import as_names, order_of
 from cupf.data.observations import Observations, unnamed
 from cupf.data.series import Series
+from cupf.data.tables import axes_of
 from cupf.data.timeline import NO_GAPS, Timeline, check_steps
 from cupf.device.arrays import array_module, device_of, on_gpu
 from cupf.device.cuda import CPU, Device
@@ -36,10 +39,11 @@ class Advancer:
             particles = np.ascontiguousarray(as_floats(particles, "particles"))
         elif particles.dtype not in _FLOATS or not particles.flags.c_contiguous:
             particles = _converted(particles, "particles", particles)
+        axes = () if type(y) is type(particles) else axes_of(y)
         log_weights, y = _like(log_weights, "log_weights", particles, gpu), _like(y, "y", particles, gpu)
         rows, shapes = {}, (gpu, particles.dtype, particles.shape, log_weights.shape, y.shape)
         if inputs is not None:
-            rows = read_inputs(inputs, 1, len(particles), single=True)
+            rows = read_inputs(inputs, None, 1, Reader(self.options.labels, len(particles), single=True))
             shapes += tuple((name, each.shape) for name, each in rows.items())  # type: ignore[assignment]
         stepper = self._steppers.get(shapes)
         if stepper is None:
@@ -51,6 +55,8 @@ class Advancer:
             uniforms = stepper.checked_uniforms(_like(uniforms, "uniforms", particles, gpu))
         check_steps(self.calls + 1)
         y = y if y.ndim == 2 else y.reshape(len(y), -1)
+        if len(axes) == 2 and axes[1] is not None:
+            y = stepper.by_name(y, axes[1])
         given, compiled = Given(particles, log_weights, y, noise, uniforms, self.calls), stepper.compiled
         moved = compiled.engine.advance(given, span, compiled.constants, self._key)
         self.calls += 1
@@ -65,7 +71,7 @@ class _Stepper:
         sizes = read_options(options.model, self.shape[1], batch=self.shape[0], dtype=particles.dtype).settings
         self.settings = replace(sizes, resampling=options.settings.resampling, drop_nan=options.settings.drop_nan)
         # A blank y takes the model's own layout, so that named channels lie flat in the order of its keys.
-        blank = Observations([np.empty((1, 1, 0))], (unnamed(y.shape[1:]),), blank=True)
+        blank = Observations([np.empty((1, 1, 0))], unnamed(y.shape[1:]), blank=True)
         self.program, series = trace_series(options.model, _series(blank, 0.0, 1.0, rows), varied_of(options.varied))
         assert series.observed is not None
         if y.size != len(y) * series.observed.size:
@@ -90,6 +96,15 @@ class _Stepper:
             series.most_substeps(self.program)
             self._last = (when, series.span(self.program, 0, 1))
         return self._last[1]
+
+    def by_name(self, y: Any, labels: Any) -> Any:
+        """`y`, whose columns have those labels, in the order of the model's channels."""
+        observed = self.program.observed
+        if observed is None or observed.names is None:
+            return y
+        order = order_of(as_names(labels), observed.labels, "The columns of y", "the model's channels")
+        with device_of(y):
+            return y if order is None else array_module(y).ascontiguousarray(y[:, order])
 
     def checked_noise(self, noise: Any, span: Span) -> Any:
         normals, substeps = self.program.stages["transition"].n_normals, span.substeps[1]

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from cupf.data.channels import Form
+from cupf.data.names import as_names, listed, name_nothing, require_same_columns, warn_of_position
 from cupf.data.observations import Observations
 from cupf.data.series import Series
 from cupf.device.cuda import Device
@@ -12,6 +14,7 @@ from cupf.filtering.options import Options, varied_of
 from cupf.ir.program import Program, Signature, Varied
 from cupf.layout import Layout
 from cupf.tracer import trace_filter
+from cupf.tracer.returned import as_vector
 
 
 class FilterCache:
@@ -22,66 +25,109 @@ class FilterCache:
         self._compiled: dict[tuple, CompiledFilter] = {}
 
     def compiled_for(self, series: Series) -> CompiledFilter:
-        """Also lays out a blank `y` as the model sees it, and refuses results that would not fit."""
+        """Also lays out `y` as the model sees it, remembers its names, and refuses results that would not fit."""
         assert series.y is not None
-        options, shapes = self.options, (series.y.layouts, series.y.blank, series.input_shapes)
+        if series.y.layout.names is not None and series.labels.channels not in (None, series.y.layout):
+            series.y = _as_before(series, self.options.model)
+        options, y = self.options, series.y
+        shapes = (y.layout, y.blank, y.form, series.input_shapes)
         compiled = self._compiled.get(shapes)
-        if compiled is None:
-            if series.y.unchecked:  # before compiling, and before anything is kept
-                series.y.require_finite()
-                series.y = series.y._replace(unchecked=False)
-            program, matched = trace_series(options.model, series, varied_of(options.varied))
+        laid_out = None if compiled is None else _laid_out(y, compiled.program)
+        if compiled is None or laid_out is None:
+            if y.unchecked:  # before compiling, and before anything is kept
+                y.require_finite()
+                series.y = y._replace(unchecked=False)
+            program, traced = trace_series(options.model, series, varied_of(options.varied))
             options.require_room(len(series), program)
-            if series.first_step and matched.observed != series.observed:
-                self._require_same_order(series.y.layouts[0].names or ())
-            compiled = self._compiled[shapes] = CompiledFilter(options, program, self.device)
+            same = (each for each in self._compiled.values() if each.program.signature == program.signature)
+            compiled = self._compiled[shapes] = next(same, None) or CompiledFilter(options, program, self.device)
+            laid_out = traced.y
         elif len(series) > 1 or options.settings.history:
             options.require_room(len(series), compiled.program)
             series.warn_of_unused_dates(compiled.program)
-        if series.y.blank:
-            series.y = series.y.laid_out(compiled.program.signature.observed)  # type: ignore[arg-type]
+        series.y = laid_out
+        if laid_out is not None and laid_out.layout.names is not None and laid_out.layout != series.labels.channels:
+            _remember_channels(series, laid_out.layout, compiled.program)
         return compiled
 
-    def _require_same_order(self, names: tuple) -> None:
-        """Of named columns that the model reads by position."""
-        for (given, *_), _, _ in self._compiled:
-            if given.names and given.names != names and set(given.names) == set(names):
-                raise ValueError(
-                    f"y has the columns {list(names)}, but they came as {list(given.names)} before, and this model "
-                    "reads them by position. Keep one order, or have `observation` return a dict."
-                )
+
+def _as_before(series: Series, model: Any) -> Observations:
+    """`y` with the order and shapes that its channels had in earlier calls, if it fits them."""
+    y, before, by_position = series.y, series.labels.channels, series.labels.by_position
+    assert y is not None and y.layout.names is not None and before is not None and before.names is not None
+    if by_position and y.form != Form.SCATTERED:
+        names = as_names(y.layout.names)
+        if Layout(y.layout.shapes, names) == before:
+            return y
+        require_same_columns(names, before.names, "y")
+    if not by_position and hasattr(model, "log_density"):  # it may ask which channels there are
+        kept = [k for k, name in enumerate(before.names) if name in y.layout.names]
+        before = Layout(tuple(before.shapes[k] for k in kept), tuple(before.names[k] for k in kept))
+    return y.filled(before) or y
+
+
+def _remember_channels(series: Series, layout: Layout, program: Program) -> None:
+    assert layout.names is not None and program.observed is not None
+    before, names = series.labels.channels, as_names(layout.names)
+    if before is not None and (name_nothing(names) or set(names) < set(as_names(before.names or ()))):
+        return
+    by_position = program.observed.names is None
+    channels = Layout(layout.shapes, names) if by_position else layout
+    series.labels = series.labels._replace(channels=channels, by_position=by_position)
+
+
+def _laid_out(y: Observations, program: Program) -> Observations | None:
+    """`y` as the program was traced for it; None if it was not."""
+    layout = program.signature.observed
+    assert layout is not None and program.observed is not None
+    if not y.blank and (y.layout is layout or y.layout == layout):
+        return y
+    if y.blank or layout.names is not None:
+        return y.filled(layout)
+    if not name_nothing(y.layout.names or ()):
+        warn_of_position("The columns of y", y.layout.names or (), "the model's channels", program.observed.labels)
+    return y._replace(layout=layout)
 
 
 def trace_series(model: Any, series: Series, varied: tuple[Varied, ...]) -> tuple[Program, Series]:
-    """The program, and the series laid out as it was traced. A table's columns may be channels or a vector."""
+    """The program, and the series laid out as it was traced."""
     y = series.y
     assert y is not None
-
-    def traced(layout: Layout) -> tuple[Program, Series]:
+    try:
+        program = trace_filter(model, Signature(y.layout, series.input_shapes, varied))
+    except (ObservationShapeError, ModelError) as error:
+        layout = _completed(y, getattr(error, "expected", series.labels.channels))
+        if layout is None:
+            raise _with_hint(error, y) from error.__cause__
         program = trace_filter(model, Signature(layout, series.input_shapes, varied))
-        series.warn_of_unused_dates(program)
-        return program, replace(series, y=y.laid_out(layout))
-
-    errors: list[Exception] = []
-    for layout in y.layouts:
-        try:
-            return traced(layout)
-        except ObservationShapeError as error:
-            if y.blank:
-                return traced(error.expected)
-            errors.append(_with_hint(error, y))
-            if layout.names is not None and error.expected.names is not None:
-                break  # wrong names are never matched by position instead
-        except ModelError as error:
-            if y.blank and "log_density" in str(error):
-                error.add_note("y is empty or None, so a row was taken for a number. Pass NaN in the shape of a row.")
-            errors.append(error)
-    raise errors[0]
+    assert program.observed is not None
+    if y.form == Form.SCATTERED and program.observed.names is None:
+        raise ValueError(
+            f"No row of y has all of {listed(y.layout.names or ())}, and this model reads them by position. Give one "
+            "row every name, in the model's order and with None where a value is missing."
+        )
+    series.warn_of_unused_dates(program)
+    return program, replace(series, y=_laid_out(y, program))
 
 
-def _with_hint(error: ObservationShapeError, y: Observations) -> Exception:
+def _completed(y: Observations, expected: Layout | None) -> Layout | None:
+    """The layout that `y` stands for, if it only lacks what is missing, or may go by position."""
+    if expected is None or expected == y.layout:
+        return None
+    if y.filled(expected) is not None:
+        return expected
+    return as_vector(y.layout) if y.form == Form.ARRAY and y.layout.size == expected.size else None
+
+
+def _with_hint(error: ObservationShapeError | ModelError, y: Observations) -> Exception:
     """The error, with the likeliest remedy."""
-    given, size = y.layouts[0], error.expected.size
+    if isinstance(error, ModelError):
+        if "log_density" in str(error) and y.blank:
+            error.add_note("y is empty or None, so a row was taken for a number. Pass NaN in the shape of a row.")
+        elif "log_density" in str(error) and y.form >= Form.ROWS:
+            error.add_note("The first y must have every channel that log_density reads: NaN, in its shape, if missing.")
+        return error
+    given, size = y.layout, error.expected.size
     n_filters, n_steps = y.parts[0].shape[:2]
     table = given.names is None and len(given.shapes[0]) == 1 and n_filters == 1
     if y.single and given.size > size:

@@ -1,13 +1,15 @@
 """Checks the filter's keywords."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from cupf.checks import one_of, whole_number
-from cupf.data.coerce import as_floats, finite_number, is_pandas
+from cupf.data.channels import named_columns
+from cupf.data.coerce import as_floats, finite_number
+from cupf.data.labels import NO_LABELS, Labels, Reader
+from cupf.data.tables import axes_of
 from cupf.device.memory import require_memory
 from cupf.engines import base
 from cupf.engines.base import COVARIANCE, FLOAT64, MEAN, NO_MOMENTS, VARIANCE, Settings
@@ -33,6 +35,7 @@ class Options:
     seed: int | None
     record: tuple[str, ...]
     quantiles: np.ndarray | None
+    labels: Labels = NO_LABELS  # the filters' names, if `vary` gave them any
 
     def with_settings(self, **changes: Any) -> "Options":
         return replace(self, settings=replace(self.settings, **changes))
@@ -87,7 +90,8 @@ def read_options(
     threshold = finite_number(ess_threshold, "ess_threshold")
     if not 0 <= threshold <= 1:
         raise ValueError(f"ess_threshold is {threshold}. Pass a fraction of n_particles, from 0 (never) to 1 (always).")
-    varied = read_varied(model, vary)
+    reader = Reader()
+    varied = read_varied(model, vary, reader=reader)
     sizes = {f"vary[{name!r}]": len(values) for name, values in varied.items()}
     sizes |= {} if batch is None else {"batch": whole_number(batch, "batch", 1, MAX_FILTERS)}
     batch, record, levels = agreed_count(sizes, "filters"), _read_record(record), _read_quantiles(quantiles)
@@ -103,17 +107,15 @@ def read_options(
         drop_nan=one_of(on_nan, "on_nan", ("raise", "drop")) == "drop",
     )
     t0, seed = None if t0 is None else finite_number(t0, "t0"), None if seed is None else checked_seed(seed)
-    return Options(model, settings, batch, varied, t0, seed, record, levels)
+    return Options(model, settings, batch, varied, t0, seed, record, levels, reader.labels)
 
 
-def read_varied(model: Any, vary: Any, keyword: str = "vary") -> dict[str, np.ndarray]:
-    """A float64 copy of each attribute's values, one for each filter."""
+def read_varied(model: Any, vary: Any, keyword: str = "vary", reader: Reader | None = None) -> dict[str, np.ndarray]:
+    """A float64 copy of each attribute's values, one for each filter, in the order of the first to name those."""
     if vary is None:
         return {}
-    if not isinstance(vary, Mapping) and not is_pandas(vary, "DataFrame"):
-        raise TypeError(f"{keyword} is a {type(vary).__name__}. Pass a dict from attribute names to their values.")
-    varied = {}
-    for name, given in vary.items():
+    varied, reader = {}, reader or Reader()
+    for name, given in named_columns(vary, keyword).items():
         shape, label = attribute_shape(model, name), f"{keyword}[{name!r}]"
         values = as_floats(given, label)
         if not values.ndim or values.shape[1:] != shape:
@@ -122,6 +124,7 @@ def read_varied(model: Any, vary: Any, keyword: str = "vary") -> dict[str, np.nd
                 "more than the attribute has, with a value for each filter."
             )
         whole_number(len(values), f"The length of {label}", 1, MAX_FILTERS)
+        values = reader.in_order(values, next(iter(axes_of(given)), None), label)
         varied[name] = np.array(values, np.float64, order="C")
     return varied
 

@@ -1,6 +1,7 @@
 """The public filter."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from cupf.filtering.distributed import run_sharded
 from cupf.filtering.matching import FilterCache
 from cupf.filtering.options import read_options
 from cupf.filtering.position import FilterPosition, require_same_state
+from cupf.filtering.saving.archive import read_archive, write_archive
 from cupf.filtering.simulate import forecast
 from cupf.filtering.smoothing.smooth import Smoother
 from cupf.filtering.summaries import filter_series
@@ -137,7 +139,7 @@ class ParticleFilter(Described):
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the filter, but not its model, to exactly that path. A failure leaves any older file intact."""
-        saving.write_archive(path, *saving.contents(self._options, self._device, self._here(), self._advancer))
+        write_archive(path, *saving.contents(self._options, self._device, self._here(), self._advancer))
 
     @classmethod
     def load(
@@ -147,7 +149,7 @@ class ParticleFilter(Described):
 
         With `check_attributes=False` it goes on under a model whose attributes have other values.
         """
-        saved, loaded = saving.Saved(path, *saving.read_archive(path)), cls.__new__(cls)
+        saved, loaded = saving.Saved(path, *read_archive(path)), cls.__new__(cls)
         loaded._restore(saved, model, saved.device if device is None else device, check_attributes)
         return loaded
 
@@ -163,6 +165,7 @@ class ParticleFilter(Described):
 
     def _restore(self, saved: saving.Saved, model: Any, device: str, check_attributes: bool) -> None:
         ParticleFilter.__init__(self, model, **saved.keywords, device=device)
+        self._options = replace(self._options, labels=saved.labels_of_vary)
         self._position = saved.position(self._options, self._device, check_attributes)
         self._advancer = Advancer(self._options, *saved.advancing)
 
@@ -215,7 +218,7 @@ class ParticleFilter(Described):
         return self._position
 
     def _start(self) -> FilterPosition:
-        return FilterPosition(seeds.checked_seed(self._options.seed), self._options.t0)
+        return FilterPosition(seeds.checked_seed(self._options.seed), self._options.t0, labels=self._options.labels)
 
     def _read(self, start: FilterPosition, y: Any, times: Any, inputs: Any, single: bool, defer: bool) -> Series:
         if not single:  # what is too long is refused before y is copied
@@ -224,7 +227,7 @@ class ParticleFilter(Described):
             self._options.require_room(n_steps)
         return read_series(
             y, times, inputs, previous_time=start.time, first_step=start.steps, n_filters=self._options.batch,
-            earlier_gaps=start.gap_range, single=single, defer=defer,
+            earlier_gaps=start.gap_range, labels=start.labels, single=single, defer=defer,
         )  # fmt: skip
 
     def _filter(

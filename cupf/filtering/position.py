@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cupf.data.labels import NO_LABELS, Labels
 from cupf.data.timeline import NO_GAPS, GapRange
 from cupf.device.arrays import array_module, device_of
 from cupf.engines.base import FilterState
@@ -22,6 +23,7 @@ class FilterPosition(NamedTuple):
     state: FilterState | None = None  # None before the first observation
     compiled: CompiledFilter | None = None  # that made the state
     on_workers: np.ndarray | None = None  # (B,) log-likelihoods, after a run that left no state here
+    labels: Labels = NO_LABELS  # on `vary`, and on the data so far
 
     def particles(self) -> Any:
         """A (B, P, D) copy; NaN for a filter that has failed."""

@@ -9,6 +9,7 @@ from cupf import seeds
 from cupf.checks import whole_number
 from cupf.data.coerce import as_floats
 from cupf.data.inputs import read_inputs
+from cupf.data.labels import Reader
 from cupf.data.series import Series
 from cupf.data.timeline import MAX_STEPS, check_steps, read_timeline
 from cupf.device.arrays import to_host
@@ -79,7 +80,7 @@ def _read_future(options: Options, start: FilterPosition, n_steps: Any, times: A
     check_steps(start.steps + n_steps)
     _require_room(options.settings, n_steps, 2)
     timeline = read_timeline(times, n_steps, start.time, start.steps, start.gap_range)
-    return Series(None, timeline, read_inputs(inputs, n_steps, options.batch), start.steps)
+    return Series(None, timeline, read_inputs(inputs, times, n_steps, Reader(start.labels, options.batch)), start.steps)
 
 
 def _draw(

@@ -30,7 +30,8 @@ def filter_series(
         key, on_span = seeds.key(start.seed, FILTERING), None if quantiles is None else quantiles.on_span
         state, results = compiled.run(series, key, start.state, on_span=on_span, warns=warns, progress=progress)
         edges, gap_range, _, _ = series.timeline
-        end = FilterPosition(start.seed, edges.item(-1), start.steps + n_steps, gap_range, state, compiled)
+        steps = start.steps + n_steps
+        end = FilterPosition(start.seed, edges.item(-1), steps, gap_range, state, compiled, None, series.labels)
     else:
         end, results = start, blank_results(options.settings, program, 0)
 

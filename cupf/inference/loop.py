@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from cupf.errors import warn
 from cupf.inference.problem import Problem
 from cupf.progress import progress_bar
 from cupf.results.tables import Summary
@@ -39,6 +40,18 @@ def run_rounds(
             raise
         return state, True
     return state, False
+
+
+def warn_if_changed(before: str, now: str, model: object, consequence: str) -> bool:
+    """For `resume`. It warns, since a harmless change to the code can alter a digest too."""
+    if before == now:
+        return False
+    name = type(model).__name__
+    warn(
+        f"The model has changed since this fit was made: the code of {name}, a global value that it reads, or a "
+        f"library that it calls. {consequence} Restore the model, or make a new fit."
+    )
+    return True
 
 
 @dataclass(frozen=True, eq=False, repr=False)

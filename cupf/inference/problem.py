@@ -9,6 +9,7 @@ import numpy as np
 
 from cupf import seeds
 from cupf.checks import whole_number
+from cupf.data.labels import Reader
 from cupf.data.series import Series, read_series
 from cupf.data.wrappers import PerFilter
 from cupf.filtering.options import MAX_FILTERS, Options, agreed_count, read_varied
@@ -74,8 +75,10 @@ class Origins(NamedTuple):
         return self.unconstrained + self.scattered * spread * normals
 
 
-def read_init(model: Any, init: Any, parameters: Parameters, keyword: str) -> dict[str, np.ndarray]:
-    given = read_varied(model, init, "init")
+def read_init(
+    model: Any, init: Any, parameters: Parameters, keyword: str, reader: Reader | None = None
+) -> dict[str, np.ndarray]:
+    given = read_varied(model, init, "init", reader)
     if unknown := [name for name in given if name not in parameters.names]:
         raise ValueError(
             f"init names {unknown[0]!r}, which is not in {keyword}: {', '.join(parameters.names)}. Add it there, or "

@@ -104,8 +104,13 @@ def positions_of(layout: Layout, chosen: Any, attribute: str) -> tuple[int, ...]
     return tuple(sorted(found))
 
 
+def as_vector(layout: Layout) -> Layout:
+    """The values of a dict side by side, without their names."""
+    return layout if layout.names is None else Layout((() if layout.size == 1 else (layout.size,),))
+
+
 def matched(expected: Layout, given: Layout) -> list[int]:
-    """For each value that the model observes, its position in a row of y."""
+    """For each value that the model observes, its position in a row of y: by name, unless one side has none."""
 
     def sizes(layout: Layout) -> dict[Any, tuple[int, ...]]:
         return {name: shape or (1,) for name, shape in _by_name(layout).items()}
@@ -113,7 +118,7 @@ def matched(expected: Layout, given: Layout) -> list[int]:
     if sizes(expected) == sizes(given):
         parts = _positions(given)
         return [position for name in _by_name(expected) for position in parts[name]]
-    if expected.names is not None and sizes(given) == {...: (expected.size,)}:  # the channels in the model's order
+    if sizes(as_vector(given)) == sizes(expected) or sizes(given) == sizes(as_vector(expected)):
         return list(range(expected.size))
     raise ObservationShapeError(
         f"Each step of y has {given}, but the model observes {expected}. Time comes first, and shapes never broadcast.",

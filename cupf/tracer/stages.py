@@ -13,6 +13,7 @@ from cupf.layout import Layout
 from cupf.symbolic.context import active
 from cupf.symbolic.symbols import Symbol, literal, operate, symbols_of
 from cupf.symbolic.ufuncs import where
+from cupf.tracer.readings import readings
 from cupf.tracer.recorder import Recorder, write
 from cupf.tracer.returned import MAX_OBSERVED, MAX_STATES, Returned, matched, positions_of, shaped
 from cupf.tracer.step import step_input
@@ -129,15 +130,15 @@ def weigh(recorder: Recorder, given: Layout) -> tuple[Layout, list[int]]:
         )
     if methods == ["observation"]:
         return _weigh_by_distribution(recorder, given)
-    try:
-        return _weigh_by_log_density(recorder, given)
-    except ModelError as error:
-        # A column is the same as a series of numbers, and only the model can tell which it expects.
-        other = Layout(tuple({(): (1,), (1,): ()}.get(shape, shape) for shape in given.shapes), given.names)
+    # Only its code can tell how `log_density` reads y. The second pass reads it as the first did.
+    settled = recorder.earlier and recorder.earlier.observed
+    errors = []
+    for layout in [settled] if settled else readings(recorder, given):
         try:
-            return _weigh_by_log_density(recorder, other)
-        except ModelError:
-            raise error from error.__cause__
+            return _weigh_by_log_density(recorder, layout)
+        except ModelError as error:
+            errors.append((layout != given, error))
+    raise min(errors, key=lambda pair: pair[0])[1]
 
 
 def _any_present(y: list[Symbol]) -> Symbol:

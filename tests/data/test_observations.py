@@ -14,6 +14,8 @@ from cupf import PerFilter
 from cupf.distributions import Normal
 from cupf.models import LinearGaussian
 
+pytestmark = pytest.mark.filterwarnings("error:.*(position|dates)")
+
 SERIES = np.array([1.0, np.nan, -2.0, 0.0])
 TABLE = np.array([[1.0, 2.0], [np.nan, np.nan], [np.nan, 3.0], [0.0, 1.0]])
 DENSE = LinearGaussian(**random_system(1))
@@ -47,7 +49,7 @@ TABLE_FORMS = {
     "masked rows": list(masked(TABLE)),
     "masked in rows": [list(row) for row in masked(TABLE)],
     "DataFrame": pd.DataFrame(TABLE, columns=["b", "a"]),
-    "repeated names": pd.DataFrame(TABLE, columns=["a", "a"]),
+    "no names": pd.DataFrame(TABLE),
     "nullable": pd.DataFrame(TABLE).convert_dtypes(),
     "dict": {"b": TABLE[:, 0], "a": list(TABLE[:, 1])},
 }
@@ -115,8 +117,9 @@ def test_an_input_in_another_order_than_y_is_refused(make64):
     for inputs in ({"rain": y[::-1]}, y[::-1].to_frame("rain")):
         with pytest.raises(ValueError, match=r"inputs\['rain'\].*another order.*reindex"):
             pf.run(y, inputs=inputs)
-    lagged = y.set_axis([9, 10, 30, 31])
-    assert_same(pf.run(y, inputs={"same": y, "lagged": lagged, "plain": pd.Series(SERIES)}), pf.run(y))
+    assert_same(pf.run(y, inputs={"same": y, "plain": pd.Series(SERIES)}), pf.run(y))
+    with pytest.warns(RuntimeWarning, match=r"inputs\['lagged'\] is labelled 9 in row 0, where y is labelled 10"):
+        assert_same(pf.run(y, inputs={"lagged": y.set_axis([9, 10, 30, 31])}), pf.run(y))
 
 
 @pytest.mark.parametrize("dates", [pd.date_range("2020", periods=5), pd.period_range("2020", periods=5, freq="M")])
@@ -135,8 +138,7 @@ def test_dates_that_disagree_with_the_rows_are_refused(dates):
 
     assert pf.run(y.set_axis(dates[[0, 1, 1, 4]])).log_likelihood == expected
     assert pf.run(y.set_axis(dates[:0:-1]), times=[1, 2, 3, 4]).log_likelihood == expected
-    others = {"same": y, "plain": pd.Series(SERIES), "zoned": y.set_axis(pd.date_range("2010", periods=4, tz="UTC"))}
-    assert pf.run(y, inputs=others).log_likelihood == expected
+    assert pf.run(y, inputs={"same": y, "plain": pd.Series(SERIES)}).log_likelihood == expected
 
 
 def test_forms_of_data_for_each_filter(make64):
@@ -231,7 +233,7 @@ def test_an_empty_series_has_log_likelihood_zero(make64, empty):
         (Walk(), PerFilter(np.zeros((2, 4))), "2 filters, but there is no batch"),
         (Station(), {"speed": [1], "bird": [1]}, "(?s)bird'.*birds|birds.*bird'"),
         (Station(), list(SWAPPED.itertuples()), "'Index'"),
-        (Station(), [{"speed": 1, "birds": 2}, {"speed": 1}], "Row 1 of y does not have the first's names"),
+        (Station(), [{"speed": 1, "birds": 2}, [1, 2]], "Row 1 of y does not have the names of the others"),
         (Station(), {}, "no columns"),
     ],
 )

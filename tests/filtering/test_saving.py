@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from support.checks import assert_close, assert_same, assert_unbiased, now
 from support.device.lockstep import PLACES, array_module_at
@@ -107,7 +108,7 @@ def test_it_goes_on_validly_on_the_other_device(first, second, dtype, size, path
 
 @dataclass
 class Keepsake(cupf.Model):
-    """The model of saved/format_1.npz. Neither may change."""
+    """The model of the files in saved/. Neither it nor they may change."""
 
     rho: float = 0.9
     label: str = "buoy"
@@ -123,9 +124,11 @@ class Keepsake(cupf.Model):
         return {"height": Normal(x["level"], self.depths[1])}
 
 
-def test_a_file_of_format_1_opens_for_good(device):
-    pf = load(SAVED / "format_1.npz", Keepsake(), device=device)
-    with np.load(SAVED / "format_1.npz", allow_pickle=False) as file:
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("name", ["format_1.npz", "format_2.npz"])
+def test_a_file_of_each_format_opens_for_good(device, name):
+    pf = load(SAVED / name, Keepsake(), device=device)
+    with np.load(SAVED / name, allow_pickle=False) as file:
         particles, weights, so_far = file["particles"], np.exp(file["log_weights"]), file["log_likelihood"]
     weights /= weights.sum(axis=1, keepdims=True)
     assert_same(pf.particles, {"level": particles[..., 0], "drift": particles[..., 1:]})
@@ -134,6 +137,21 @@ def test_a_file_of_format_1_opens_for_good(device):
     result = pf.step({"height": np.nan}, time=12, inputs={"tide": 30})
     assert (result.seed, result.quantiles["drift"].shape) == (7, (2, 2, 2))
     assert_close(result.mean["level"], 30 + [0.5, 0.9] * (weights * particles[..., 0]).sum(axis=1), atol=0.6)
+
+
+def test_a_file_of_format_2_keeps_its_labels_and_attributes():
+    pf = load(SAVED / "format_2.npz", Keepsake())
+    with pytest.raises(ValueError, match=r"are \['south', 'north'\], but .* are \['north', 'south'\]"):
+        pf.step(cupf.PerFilter(pd.Series({"south": 0, "north": 0})), time=12, inputs={"tide": 0})
+    with pytest.warns(RuntimeWarning, match="already seen the dates up to 2024-03-02"):
+        pf.extend(pd.DataFrame({"height": 0}, pd.to_datetime(["2024-03-01"])), times=[12], inputs={"tide": 0})
+
+
+@pytest.mark.parametrize("name", ["format_1.npz", "format_2.npz"])
+@pytest.mark.parametrize("added", [{"max_dt": 0.5}, {"bias": 2}])
+def test_an_attribute_that_was_added_is_seen_in_each_format(name, added):
+    with pytest.warns(RuntimeWarning, match=f"{next(iter(added))} was (None|absent), and is"):
+        load(SAVED / name, type("Later", (Keepsake,), added)())
 
 
 def test_a_model_that_does_not_fit_is_refused(saved, path):
@@ -168,8 +186,8 @@ def rewrite(path, header=(), **arrays):
 
 
 def test_a_newer_format_asks_for_an_upgrade(saved, path):
-    rewrite(path, {"format": 2})
-    with pytest.raises(ValueError, match="format 2 by a newer version.*Upgrade"):
+    rewrite(path, {"format": 3})
+    with pytest.raises(ValueError, match="format 3 by a newer version.*Upgrade"):
         load(path, Walk())
 
 

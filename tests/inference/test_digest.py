@@ -14,7 +14,7 @@ from support.models import WALK_Y, Walk
 
 import cupf
 from cupf.distributions import Normal
-from cupf.inference.digest import digest_of
+from cupf.ir.digest import digest_of
 from cupf.ir.program import Signature
 from cupf.layout import Layout
 from cupf.tracer import trace_filter

@@ -42,7 +42,7 @@ class Smoother:
     def smooth(self, y: Any, times: Any, inputs: Any, progress: bool | None) -> Smoothed:
         options, settings = self._options, self._options.settings
         self._require_room(count_steps(y), 1, None)  # before y is copied
-        series = read_series(y, times, inputs, previous_time=options.t0, n_filters=options.batch)
+        series = read_series(y, times, inputs, previous_time=options.t0, n_filters=options.batch, labels=options.labels)
         program, series = trace_series(options.model, series, varied_of(options.varied))
         density = self._trace_density(program.signature)
         self._require_room(len(series), program.n_states, density)

@@ -8,19 +8,19 @@ import numpy as np
 
 from cupf.checks import whole_number
 from cupf.data.coerce import finite_number
+from cupf.data.labels import Reader
 from cupf.device.cuda import choose
 from cupf.device.memory import require_memory
 from cupf.engines.base import MEAN, count_bytes, rows_of, state_specs
 from cupf.errors import ModelError, warn
 from cupf.filtering.options import read_options, read_varied, varied_of
-from cupf.inference.digest import digest_of, warn_if_changed
 from cupf.inference.if2 import diagnostics
 from cupf.inference.if2.evaluation import evaluate, unevaluated
 from cupf.inference.if2.iteration import Iterations, Perturbation, Swarms, initial_swarms, iterate
 from cupf.inference.if2.perturbation import moves_at_each_step, perturbed
 from cupf.inference.if2.result import Maximum
 from cupf.inference.likelihood import NAN_CAUSES, Evaluator, Likelihood, device_used, joined, trace_problem
-from cupf.inference.loop import MAX_ITERATIONS, fit_fields, run_rounds
+from cupf.inference.loop import MAX_ITERATIONS, fit_fields, run_rounds, warn_if_changed
 from cupf.inference.problem import (
     Default,
     Problem,
@@ -31,6 +31,7 @@ from cupf.inference.problem import (
     read_problem,
 )
 from cupf.inference.transforms import Parameters, like_attribute
+from cupf.ir.digest import digest_of
 from cupf.parallel import run_tasks
 from cupf.seeds import SCATTERING
 from cupf.tracer.attributes import attribute_shape, snapshot
@@ -94,7 +95,8 @@ def if2(
     check_other_keywords(others, "if2", "starts")
     model = snapshot(model)
     parameters = _read_bounds(model, bounds)
-    given, fixed = read_init(model, init, parameters, "bounds"), read_varied(model, vary)
+    reader = Reader()  # one for both, so that their rows are matched by name
+    given, fixed = read_init(model, init, parameters, "bounds", reader), read_varied(model, vary, reader=reader)
     if both := [name for name in fixed if name in parameters.names]:
         raise ValueError(f"{both[0]!r} is in both bounds and vary. For its profile, take it out of bounds.")
     count = count_runs(starts, "starts", init=given, vary=fixed)

@@ -11,9 +11,8 @@ from cupf.device.memory import require_memory
 from cupf.engines.base import rows_of
 from cupf.errors import ModelError, warn
 from cupf.filtering.options import read_options
-from cupf.inference.digest import digest_of, warn_if_changed
 from cupf.inference.likelihood import Estimates, Likelihood, device_used, joined, on_shards, trace_problem
-from cupf.inference.loop import MAX_ITERATIONS, fit_fields, run_rounds
+from cupf.inference.loop import MAX_ITERATIONS, fit_fields, run_rounds, warn_if_changed
 from cupf.inference.noise import count_repeats, noise_of
 from cupf.inference.pmmh.diagnostics import diagnose, interruption
 from cupf.inference.pmmh.result import Posterior
@@ -30,6 +29,7 @@ from cupf.inference.problem import (
     read_init,
     read_problem,
 )
+from cupf.ir.digest import digest_of
 from cupf.parallel import run_tasks
 from cupf.seeds import SCATTERING, STARTING
 from cupf.tracer.attributes import snapshot

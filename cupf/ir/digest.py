@@ -1,8 +1,7 @@
-"""Tells whether a model still computes what it did when a fit was made. A pickle holds its class only by name."""
+"""Tells whether a model still computes what it did. A pickle holds its class only by name, and a file not at all."""
 
 import hashlib
 
-from cupf.errors import warn
 from cupf.ir.graph import COMMUTATIVE, StageGraph
 from cupf.ir.program import Program
 
@@ -11,19 +10,7 @@ def digest_of(program: Program) -> str:
     """Of what a Program computes, its constants included. It is the same in any process."""
     stages = [_outputs(graph) for graph in program.graphs.values()]
     max_dt = None if program.max_dt is None else float(program.max_dt)
-    return _hashed(stages, hashlib.sha256(program.tables.tobytes()).hexdigest(), max_dt)
-
-
-def warn_if_changed(before: str, now: str, model: object, consequence: str) -> bool:
-    """For `resume`. It warns, since a harmless change to the code can alter a digest too."""
-    if before == now:
-        return False
-    name = type(model).__name__
-    warn(
-        f"The model has changed since this fit was made: the code of {name}, a global value that it reads, or a "
-        f"library that it calls. {consequence} Restore the model, or make a new fit."
-    )
-    return True
+    return _hashed(stages, hashlib.sha256(program.tables.tobytes()).hexdigest(), max_dt, program.angles)
 
 
 def _outputs(graph: StageGraph) -> list:

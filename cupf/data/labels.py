@@ -1,0 +1,186 @@
+"""Reads each array of a call, and holds its labels against those that came before it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cupf.data import rows
+from cupf.data.names import Names, as_names, is_numbering, listed, name_nothing, order_of, require_same_columns
+from cupf.data.tables import axes_of, is_pandas, label_of
+from cupf.data.wrappers import PerFilter, by_filter, filters_first
+from cupf.errors import warn
+from cupf.layout import Layout
+
+PLAIN = frozenset({np.ndarray, float, int, np.float64, np.float32, type(None)})
+
+
+class Labels(NamedTuple):
+    """What a filter remembers of the labels on its data."""
+
+    filters: Names | None = None
+    columns: Mapping[str, Names] = {}  # of each table that the model reads as a vector, such as "inputs['wind']"
+    channels: Layout | None = None  # of the last y that had names
+    by_position: bool = False  # the model read those channels as one vector
+    last_date: np.datetime64 | None = None
+
+
+NO_LABELS = Labels()
+
+
+class Reader:
+    """For one call. The first array to label an axis leads, and `labels` grows by what is read."""
+
+    def __init__(self, labels: Labels = NO_LABELS, n_filters: int | None = None, single: bool = False) -> None:
+        """`single` says that nothing has a time axis."""
+        self.labels, self.n_filters, self.single = labels, n_filters, single
+        self.leads: dict[int | None, tuple[str, Any]] = {}  # the first name and index of rows: shared, or a filter's
+        self._filters_of: str | None = None  # the first array of this call to name the filters
+        self._date: np.datetime64 | None = None  # of a single y
+        self._warned = False
+
+    def read(self, value: Any, name: str) -> np.ndarray:
+        """`value` with a leading axis, of length 1 or of the filters, which it puts in their order."""
+        array = by_filter(value, name, self.n_filters)
+        if type(value) in PLAIN:
+            return array
+        if not isinstance(value, PerFilter):
+            self._note(value, axes_of(value), name, not self.single)
+            return array
+        values = value.values
+        if isinstance(values, list | tuple) and not hasattr(values, "_fields"):
+            return self._read_listed(array, values, name)
+        axes = axes_of(values) or [None]
+        filters, *others = axes if filters_first(values, self.n_filters) else axes[::-1]
+        if others and not self.single:
+            self.check_axes(others[0], filters, name)
+        self._note(None, others, name, not self.single)
+        return self.in_order(array, filters, name)
+
+    def _read_listed(self, array: np.ndarray, items: list | tuple, name: str) -> np.ndarray:
+        """Of a list with an item for each filter. Series whose names all differ name the filters."""
+        if not axes_of(next((item for item in items if item is not None), None)):
+            return array
+        own = [None] if self.single else [label_of(item) for item in items]
+        order = self._order(own, name) if None not in own and len(set(own)) == len(own) else None
+        for which, place in enumerate(order or range(len(items))):
+            self._note(items[place], axes_of(items[place]), name, not self.single, which)
+        return array if order is None else array[order]
+
+    def read_again(self, array: np.ndarray, labels: Labels, name: str) -> np.ndarray:
+        """Of what another Reader has read, and found those labels on."""
+        for names in labels.columns.values():
+            self._note_columns(names, name)
+        return self.in_order(array, labels.filters, name)
+
+    def in_order(self, array: np.ndarray, filters: Any, name: str) -> np.ndarray:
+        """Of an array with a row for each filter. `filters` are the rows' labels, if any."""
+        order = None if filters is None else self._order(filters, name)
+        return array if order is None else array[order]
+
+    def note_rows(self, value: Any, name: str) -> None:
+        """Of an array or a list of rows that is read elsewhere."""
+        self._note(None, [rows.index_of(value)] if isinstance(value, list | tuple) else axes_of(value)[:1], name, True)
+
+    def check_dates(self, of_y: bool, index: Any = None) -> bool:
+        """Without times each row is one step on, so dates must not go back. Returns whether they are uneven.
+
+        It checks those of y, whose own pandas `index` that is, or else those of the inputs where y has none.
+        """
+        uneven = False
+        for name, lead in self.leads.values():
+            if (name == "y") != of_y or (dates := rows.dates_of(lead)) is None:
+                continue
+            if message := rows.disorder(lead, dates, name):
+                if is_pandas(index, "DatetimeIndex", "PeriodIndex"):
+                    raise ValueError(message)
+                self._warn_once(message)
+            uneven |= not message and rows.are_uneven(lead, dates)
+        return uneven
+
+    def note_dates(self, y: Any, later: bool) -> None:
+        """Those of `y` must follow the ones already filtered. `later` says that its times do."""
+        if self.single:
+            first = last = self._date = _date_of_row(y)
+        else:
+            name, lead = next(iter(self.leads.values()))
+            dates = rows.dates_of(lead) if name == "y" else None
+            first, last = (None, None) if dates is None or not len(dates) else dates[[0, -1]]
+        if first is None or last is None or not first <= last:
+            return
+        seen = self.labels.last_date
+        if seen is not None and (first < seen or (first == seen and not later)):
+            warn(
+                f"y starts at {rows.shown(first)}, but the filter has already seen the dates up to "
+                f"{rows.shown(seen)}, and takes these rows for new ones. Pass only later rows, start again with run, "
+                "or pass a plain array if they are new."
+            )
+        self.labels = self.labels._replace(last_date=last)
+
+    def note_row(self, inputs: Any) -> None:
+        """The inputs of a single step may have kept their date, as its y may."""
+        if self._date is not None and (date := _date_of_row(inputs)) is not None and date != self._date:
+            warn(
+                f"inputs is dated {rows.shown(date)}, where y is dated {rows.shown(self._date)}. Pass the same row of "
+                "each, or dict(inputs) if a lag is meant."
+            )
+
+    def check_axes(self, along_time: Any, across: Any, name: str) -> None:
+        if rows.look_transposed(along_time, across):
+            warn(f"{name} has dates, but not on the axis that is read as time. Transpose it, or pass a plain array.")
+
+    def _order(self, labels: Any, name: str) -> list[int] | None:
+        names, wanted, lead = as_names(labels), self.labels.filters, self._filters_of
+        if wanted is not None and len(names) != len(wanted):
+            return None  # the caller refuses it
+        other = f"those of {lead}" if lead else "those of vary or of an earlier call"
+        order = None if wanted is None else order_of(names, wanted, f"The filters of {name}", other)
+        if order and not lead and name.startswith("y"):
+            raise ValueError(
+                f"The filters of {name} are {listed(names)}, but {other} are {listed(wanted or ())}, and results "
+                "come in that order, without names. Put y's filters in the same order."
+            )
+        if lead is None and (wanted is None or not is_numbering(names)):
+            self.labels = self.labels._replace(filters=wanted if order else names)
+            self._filters_of = None if is_numbering(names) else name
+        return order
+
+    def _note(self, value: Any, axes: list[Any], name: str, timed: bool, which: int | None = None) -> None:
+        """The labels on one filter's array: of its rows, if it is `timed`, and of its columns."""
+        if timed and axes and axes[0] is not None and is_pandas(axes[0], "Index"):
+            self._note_index(axes[0], name, which)
+        if len(axes) > timed and axes[-1] is not None:
+            self._note_columns(axes[-1], name)
+        elif timed and isinstance(value, list | tuple) and value and axes_of(value[0]):
+            for row in value:
+                self._note(None, axes_of(row), name, False)
+
+    def _note_columns(self, labels: Any, name: str) -> None:
+        names, before = as_names(labels), self.labels.columns.get(name)
+        if before is not None:
+            require_same_columns(names, before, name)
+        if names != before and (before is None or not name_nothing(names)):
+            self.labels = self.labels._replace(columns={**self.labels.columns, name: names})
+
+    def _note_index(self, index: Any, name: str, which: int | None) -> None:
+        """Filters that each bring their own series may differ in their rows."""
+        beside = list(self.leads) if which is None else [key for key in (None, which) if key in self.leads]
+        for key in beside:
+            lead_name, lead = self.leads[key]
+            if found := rows.mismatch(index, name, lead, lead_name):
+                if found.moved and name.startswith("inputs[") and lead_name == "y" and key is which is None:
+                    raise ValueError(found.message)
+                self._warn_once(found.message)
+        if which not in self.leads or (rows.is_numbered(self.leads[which][1]) and not rows.is_numbered(index)):
+            self.leads[which] = ("y" if name.startswith("y") else name), index
+
+    def _warn_once(self, message: str) -> None:
+        """Every column of a table would say the same of its rows."""
+        if not self._warned:
+            self._warned = True
+            warn(message)
+
+
+def _date_of_row(row: Any) -> np.datetime64 | None:
+    label = None if type(row) in (dict, list) else label_of(row.values if isinstance(row, PerFilter) else row)
+    return None if label is None else rows.date_of(label)
