@@ -16,7 +16,8 @@ from cupf.symbolic.symbols import Symbol, lift, literal, operate, symbols_of
 from cupf.symbolic.ufuncs import where
 
 _SUM_TOLERANCE = 1e-5  # of probabilities, which may have been added up in float32
-_ASYMMETRY = 1e-3  # of a traced covariance, as a correlation: in float32, products that cancel leave that much
+# Of a covariance, as a correlation. A particle's own may be in float32, where products that cancel leave more.
+_ASYMMETRY, _OWN_ASYMMETRY = 1e-5, 1e-3
 
 
 def _draw(op: str, *arguments: Any) -> Symbol:
@@ -171,7 +172,8 @@ def mean_and_covariance(mean: Any, cov: Any) -> tuple[np.ndarray, np.ndarray]:
     for row, column in zip(*np.tril_indices(size, -1), strict=True):
         below, above = matrix[row, column], matrix[column, row]
         if below.index != above.index:
-            slack = literal(_ASYMMETRY**2) * matrix[row, row] * matrix[column, column]
+            allowed = _ASYMMETRY if below.hoisted and above.hoisted else _OWN_ASYMMETRY
+            slack = literal(allowed**2) * matrix[row, row] * matrix[column, column]
             matrix[row, column] = checked(below, (below - above) ** 2 <= slack)
     return centre, matrix
 
@@ -181,7 +183,7 @@ def check_covariance(matrix: np.ndarray, name: str) -> None:
     with np.errstate(all="ignore"):
         if not np.isfinite(matrix).all():
             fault = "holds NaN or infinity"
-        elif (np.abs(matrix - matrix.T) > 1e-5 * np.outer(sizes, sizes)).any():
+        elif (np.abs(matrix - matrix.T) > _ASYMMETRY * np.outer(sizes, sizes)).any():
             fault = "is not symmetric. If it is a factor L, pass L @ L.T"
         elif np.isnan(numpy_operations.cholesky(*matrix.flat)).any():
             fault = f"is not positive semidefinite: its smallest eigenvalue is {np.linalg.eigvalsh(matrix)[0]:.3g}"

@@ -8,13 +8,15 @@ import numpy as np
 from cupf.data.series import Series
 from cupf.device.cuda import choose
 from cupf.errors import ModelError
+from cupf.filtering.compiled import CompiledFilter
 from cupf.filtering.diagnostics.rounding import RoundingCheck, few_of
 from cupf.filtering.diagnostics.times import TimesCheck
 from cupf.filtering.diagnostics.weights import warn_of_collapse, warn_of_failures
-from cupf.filtering.matching import FilterCache, trace_series
+from cupf.filtering.matching import trace_series
 from cupf.filtering.options import Options, varied_of
 from cupf.filtering.position import FilterPosition
 from cupf.filtering.summaries import filter_series
+from cupf.ir.program import Program
 from cupf.parallel import run_tasks, shard_batch
 from cupf.progress import progress_bar
 from cupf.results.filter import History, Result
@@ -29,14 +31,14 @@ def run_sharded(
     options: Options, device: str, series: Series, seed: int, executor: Any, progress: bool | None
 ) -> Result:
     """For one step or more. `device` is as it was asked for, so that each worker chooses for itself."""
-    # A faulty model is refused before it is sent.
-    program, laid_out = trace_series(options.model, series, varied_of(options.varied))
+    # It is traced here, so a faulty model is refused before it is sent, and all the workers run the same Program.
+    program, series = trace_series(options.model, series, varied_of(options.varied))
     options.require_room(len(series), program)
     rounding = RoundingCheck(program, options.settings.dtype)
-    TimesCheck(program).of(laid_out)
-    rounding.at_start(laid_out, program.constants(options.varied))
+    TimesCheck(program).of(series)
+    rounding.at_start(series, program.constants(options.varied))
     shards = shard_batch(options.settings.n_filters, executor)
-    tasks = [(options.shard(filters), device, series.select(filters), seed) for filters in shards]
+    tasks = [(options.shard(filters), program, device, series.select(filters), seed) for filters in shards]
     outcomes = []
     with progress_bar(options.settings.n_filters, progress, "filter") as bar:
         for filters, outcome in zip(shards, run_tasks(executor, _run_shard, tasks), strict=True):
@@ -53,9 +55,12 @@ def run_sharded(
     return result
 
 
-def _run_shard(options: Options, device: str, series: Series, seed: int) -> tuple[Result, np.ndarray] | ModelError:
+def _run_shard(
+    options: Options, program: Program, device: str, series: Series, seed: int
+) -> tuple[Result, np.ndarray] | ModelError:
     """The result, and a few particles. A NaN's error is returned, since another shard may meet one sooner."""
-    compiled = FilterCache(options, choose(device)).compiled_for(series)
+    options.require_room(len(series), program)
+    compiled = CompiledFilter(options, program, choose(device))
     try:
         result, end = filter_series(compiled, series, FilterPosition(seed, options.t0), progress=False, warns=False)
     except ModelError as error:

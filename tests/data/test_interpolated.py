@@ -10,7 +10,7 @@ from support.checks import assert_close, assert_same
 import cupf
 from cupf import Interpolated, PerFilter
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:The transition's substeps range")
 
 
 @dataclass

@@ -14,7 +14,7 @@ def any_step(steps: np.ndarray) -> bool:
 
 def collapsed_below(n_particles: int) -> float:
     """An effective sample size. A small cloud often comes near 1 at an outlier and is still right, so it is lower."""
-    return 1 + min(n_particles / 10_000, 1) if n_particles > 1 else 0
+    return 1 + (min(max(n_particles, 100), 10_000) / 10_000) ** 2 if n_particles > 1 else 0
 
 
 def warn_of_failures(options: Options, series: Series, failed_at: np.ndarray) -> None:
