@@ -96,7 +96,8 @@ __device__ __forceinline__ void drop_nan(const Arguments& args, Tile& tile, Tile
 __device__ __forceinline__ void propagate(const Arguments& args, const RealConstants& constants, Tile& tile,
                                           TileIndex where, int k, Step step) {
   const StepTable table(args, where.filter);
-  u32 lived = living(tile);
+  constexpr bool MOVING_WEIGHS = Initial::WEIGHS || BeginStep::WEIGHS || Transition::WEIGHS;
+  const u32 lived = MOVING_WEIGHS ? living(tile) : ~0u;
 
   Propagator propagator(args, constants, where, k);
   if (!ADVANCE && k == 0 && args.state.initialise) propagator.run<Initial>(tile, table.initial());
@@ -109,8 +110,8 @@ __device__ __forceinline__ void propagate(const Arguments& args, const RealConst
 #endif
     propagator.run<Transition>(tile, table.transition(args, substep), ADVANCE ? args.given.noise : nullptr);
   }
-  if (Transition::WEIGHS) lived &= living(tile);
+  const Tile moved = tile;  // so that the living are counted only if there is a NaN
   propagator.run<Observation>(tile, table.observation(k));
 
-  if (!no_nan(tile)) drop_nan(args, tile, where, k, lived);
+  if (!no_nan(tile)) drop_nan(args, tile, where, k, lived & living(moved));
 }

@@ -69,10 +69,27 @@ def _tolerances(times: np.ndarray) -> np.ndarray:
     return np.minimum(np.max([_ROUNDING * np.spacing(size), stored, drift], axis=0), gap / 4)
 
 
-def interpolate(knots: Knots, values: np.ndarray, at: np.ndarray, name: Any) -> np.ndarray:
-    """(B, K) `values`, known at `knots`, read at the times `at`, which do not decrease."""
-    if not at.size:
-        return np.empty((len(values), 0))
+class Interpolator:
+    """Reads inputs at the times `at`, which do not decrease. Those from one table share the search of its knots."""
+
+    def __init__(self, at: np.ndarray) -> None:
+        self.at = at
+        self._knots: Knots | None = None
+
+    def read(self, knots: Knots, values: np.ndarray, name: Any) -> np.ndarray:
+        """Of (B, K) `values`, known at `knots`."""
+        if not self.at.size:
+            return np.empty((len(values), 0))
+        if self._knots is None or not all(map(np.array_equal, knots[:2], self._knots[:2])):
+            self._knots, self._place = knots, _locate(knots, self.at, name)
+        near, previous, snapped = self._place
+        if knots.kind == "previous":
+            return values[:, near].take(previous, axis=1)
+        return np.array([np.interp(snapped, knots.times[near], row) for row in values[:, near]])
+
+
+def _locate(knots: Knots, at: np.ndarray, name: Any) -> tuple[slice, np.ndarray, np.ndarray]:
+    """The knots that are needed; among those the one before each time; and the times, moved onto any that are near."""
     first, last = knots.times[0], knots.times[-1]
     slack = _ROUNDING * np.spacing(max(abs(first), abs(last)))
     early = at[0] < first - max(slack, knots.tolerances[0])
@@ -83,9 +100,6 @@ def interpolate(knots: Knots, values: np.ndarray, at: np.ndarray, name: Any) -> 
         )
     # Only the knots that are needed, so that one step does not cost a pass over them all.
     near = slice(max(knots.times.searchsorted(at[0]) - 1, 0), knots.times.searchsorted(at[-1]) + 1)
-    times, tolerances, values = knots.times[near], knots.tolerances[near], values[:, near]
+    times, tolerances = knots.times[near], knots.tolerances[near]
     previous = np.maximum((times - tolerances).searchsorted(at, "right") - 1, 0)
-    if knots.kind == "previous":
-        return values.take(previous, axis=1)
-    at = np.where(at <= (times + tolerances)[previous], times[previous], at)
-    return np.array([np.interp(at, times, row) for row in values])
+    return near, previous, np.where(at <= (times + tolerances).take(previous), times.take(previous), at)

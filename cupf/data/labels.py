@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cupf.data import rows
+from cupf.data.coerce import as_floats
 from cupf.data.names import Names, as_names, is_numbering, listed, name_nothing, order_of, require_same_columns
 from cupf.data.tables import axes_of, is_pandas, label_of
 from cupf.data.wrappers import PerFilter, by_filter, filters_first
@@ -31,19 +32,20 @@ NO_LABELS = Labels()
 class Reader:
     """For one call. The first array to label an axis leads, and `labels` grows by what is read."""
 
+    _filters_of: str | None = None  # the first array of this call to name the filters
+    _date: np.datetime64 | None = None  # of a single y
+    _warned = False
+
     def __init__(self, labels: Labels = NO_LABELS, n_filters: int | None = None, single: bool = False) -> None:
         """`single` says that nothing has a time axis."""
         self.labels, self.n_filters, self.single = labels, n_filters, single
         self.leads: dict[int | None, tuple[str, Any]] = {}  # the first name and index of rows: shared, or a filter's
-        self._filters_of: str | None = None  # the first array of this call to name the filters
-        self._date: np.datetime64 | None = None  # of a single y
-        self._warned = False
 
     def read(self, value: Any, name: str) -> np.ndarray:
         """`value` with a leading axis, of length 1 or of the filters, which it puts in their order."""
-        array = by_filter(value, name, self.n_filters)
         if type(value) in PLAIN:
-            return array
+            return as_floats(value, name)[None]
+        array = by_filter(value, name, self.n_filters)
         if not isinstance(value, PerFilter):
             self._note(value, axes_of(value), name, not self.single)
             return array

@@ -9,7 +9,7 @@ import numpy as np
 
 from cupf.data import rows
 from cupf.data.channels import Form, channels_of
-from cupf.data.coerce import flat_rows
+from cupf.data.coerce import as_floats, flat_rows
 from cupf.data.labels import Reader
 from cupf.data.tables import axes_of, is_pandas, is_table
 from cupf.data.wrappers import PerFilter
@@ -92,6 +92,8 @@ def read_observations(y: Any, reader: Reader, defer: bool = False) -> Observatio
 def _read(y: Any, reader: Reader) -> Observations:
     single = reader.single
     plain = type(y) in _NUMBERS or (type(y) is np.ndarray and y.dtype.names is None)
+    if plain and single and (row := as_floats(y, "y")).size:  # the commonest call of `step`
+        return Observations([row.reshape(1, 1, -1)], unnamed(row.shape), None, False, True)
     channels = None if plain else channels_of(y, "y", single)
     if channels is not None and channels.repeated:
         warn("y has several columns of one name, so they all go by position. Rename them, or pass a plain array.")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cupf.data.inputs import Input, read_inputs
-from cupf.data.interpolated import interpolate
+from cupf.data.interpolated import Interpolator
 from cupf.data.labels import NO_LABELS, PLAIN, Labels, Reader
 from cupf.data.observations import Observations, read_observations
 from cupf.data.timeline import NO_GAPS, GapRange, Timeline, count_substeps, read_timeline
@@ -79,7 +79,7 @@ class Series:
     def most_substeps(self, program: Program) -> int:
         """Of any one step. Raises if the gaps do not suit the model."""
         if program.max_dt is None:
-            if not program.reads_dt:
+            if not program.reads_dt and self.timeline.gap_range != (1.0, 1.0):
                 self.timeline.check_even()
             return 1
         longest = self.timeline.same_gap or float(self.timeline.gaps(0, len(self)).max(initial=0.0))
@@ -110,7 +110,7 @@ class Series:
             counts = substeps[1:] - substeps[:-1]
         rows = steps if counts is None else np.arange(start, stop).repeat(counts)
         arrays: list[Any] = []
-        t = None
+        interpolator = None
         for kind, name, position in read:
             knots = self.inputs[name].knots if kind == "covariate" else None
             if kind == "y":
@@ -124,11 +124,11 @@ class Series:
             elif kind == "dt":
                 arrays.append(self.timeline.lengths(stage, steps, counts)[None])
             else:
-                t = self.timeline.starts(stage, steps, counts) if t is None else t
+                interpolator = interpolator or Interpolator(self.timeline.starts(stage, steps, counts))
                 if knots is None:
-                    arrays.append(t[None])
+                    arrays.append(interpolator.at[None])
                 else:
-                    arrays.append(interpolate(knots, self.inputs[name].values[:, :, position], t, name))
+                    arrays.append(interpolator.read(knots, self.inputs[name].values[:, :, position], name))
         return arrays
 
 
@@ -155,9 +155,10 @@ def read_series(
     observations = read_observations(y, reader, defer)
     n_steps = observations.parts[0].shape[1]
     timeline = read_timeline(times, n_steps, previous_time, first_step, earlier_gaps, single)
-    if times is None and reader.leads and reader.check_dates(of_y=True, index=observations.index):
-        observations = observations._replace(uneven=True)
-    if n_steps and (reader.leads or (single and type(y) not in PLAIN)):
-        reader.note_dates(y, later=times is not None and timeline.edges[1] > timeline.edges[0])
+    if reader.leads or type(y) not in PLAIN:
+        if times is None and reader.check_dates(of_y=True, index=observations.index):
+            observations = observations._replace(uneven=True)
+        if n_steps and (reader.leads or single):
+            reader.note_dates(y, later=times is not None and timeline.edges[1] > timeline.edges[0])
     rows = read_inputs(inputs, times, n_steps, reader)
     return Series(observations, timeline, rows, first_step, reader.labels)

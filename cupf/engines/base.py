@@ -78,7 +78,7 @@ class StepResults(NamedTuple):
     # (B,) the first step since the start with a NaN state or a NaN or +inf log-weight, else -1. Only living particles
     # count: those whose weight was not zero before the step, nor after its transition.
     nan_at: np.ndarray
-    least_ess: np.ndarray  # (B,) of these steps, before any failure; else P
+    least_ess: np.ndarray  # (B,) of these steps; 0 for a filter that fails in them
     increments: np.ndarray  # (B, steps) float64; exactly 0 where nothing was observed
     ess: np.ndarray  # (B, steps), at most P
     resampled: np.ndarray  # (B, steps) bool: whether that step's weights call for resampling

@@ -13,9 +13,9 @@ from cupf.engines import ENGINES, engine_for
 from cupf.engines.base import FilterState, StepResults, count_bytes, state_specs
 from cupf.errors import ModelError
 from cupf.filtering.diagnostics.nan import nan_error
-from cupf.filtering.diagnostics.rounding import RoundingCheck
+from cupf.filtering.diagnostics.rounding import RoundingCheck, few_of
 from cupf.filtering.diagnostics.times import TimesCheck
-from cupf.filtering.diagnostics.weights import any_step, collapsed_below, warn_of_collapse, warn_of_failures
+from cupf.filtering.diagnostics.weights import collapsed_below, warn_of_weights
 from cupf.filtering.options import Options
 from cupf.ir.program import Program
 from cupf.progress import progress_bar
@@ -68,14 +68,16 @@ class CompiledFilter:
         """
         program, n_steps, fresh = self.program, len(series), state is None
         constants = self.constants if varied is None else program.constants(varied)
-        longest = self.engine.longest_span(series.most_substeps(program))
+        substeps = series.most_substeps(program)
+        longest = 1 if n_steps == 1 else self.engine.longest_span(substeps)
         if several := n_steps > longest:
             series.span(program, n_steps - 1, n_steps)  # an input that ends too soon is found now, not after the run
-        if warns:
+        if warns and self._times.applies:
             self._times.of(series)
+        if warns and fresh:
             self._rounding.at_start(series, constants)
         joined: dict[str, Any] = {}
-        store, kept = None, (0, state)
+        store, kept, alone = None, (0, state), self.options.settings.n_filters == 1  # NumPy's overhead shows in `step`
         with progress_bar(n_steps, progress if several else bool(progress), "step") as bar:
             for start in range(0, n_steps, longest):
                 stop = min(start + longest, n_steps)
@@ -87,7 +89,7 @@ class CompiledFilter:
                 reuse = restart or (start > 0 and self._is_large)
                 kept = kept if reuse else (start, state)
                 state, results = self.engine.filter(state, span, constants, key, reuse)
-                if any_step(results.nan_at):
+                if (results.nan_at.item() if alone else results.nan_at.max()) >= 0:
                     del state  # running the steps again needs its memory
                     raise self._nan_error(series, key, *kept, results.nan_at)
                 if on_span:
@@ -103,17 +105,11 @@ class CompiledFilter:
             # They are added in order, as an engine adds them, so that the bits do not depend on the spans.
             total = state.log_likelihood if fresh else joined["increments"].cumsum(axis=1)[:, -1]
             results = results._replace(log_likelihood=np.where(state.failed_at < 0, total, -np.inf), **joined)
-        if warns:
-            self._warn_of_results(series, state, results)
+        if warns and (results.least_ess.item() if alone else results.least_ess.min()) < self._collapsed_below:
+            warn_of_weights(self.options, series, state.failed_at, results.ess)
+        if warns and self._rounding.counted:  # means are on the host already, where particles may not be
+            self._rounding.at_end(few_of(state.particles) if results.mean is None else results.mean[:, -1])
         return state, results
-
-    def _warn_of_results(self, series: Series, state: FilterState, results: StepResults) -> None:
-        if any_step(state.failed_at):
-            warn_of_failures(self.options, series, state.failed_at)
-        least = results.least_ess
-        if (least.item() if len(least) == 1 else least.min()) < self._collapsed_below:
-            warn_of_collapse(self.options, series, state.failed_at, results.ess)
-        self._rounding.at_end(state.particles)
 
     def _nan_error(
         self, series: Series, key: int, start: int, state: FilterState | None, nan_at: np.ndarray

@@ -11,7 +11,7 @@ from cupf.errors import ModelError
 from cupf.filtering.compiled import CompiledFilter
 from cupf.filtering.diagnostics.rounding import RoundingCheck, few_of
 from cupf.filtering.diagnostics.times import TimesCheck
-from cupf.filtering.diagnostics.weights import warn_of_collapse, warn_of_failures
+from cupf.filtering.diagnostics.weights import warn_of_weights
 from cupf.filtering.matching import trace_series
 from cupf.filtering.options import Options, varied_of
 from cupf.filtering.position import FilterPosition
@@ -48,8 +48,7 @@ def run_sharded(
         raise min(errors, key=lambda error: error._nan_at)
     parts, samples = zip(*outcomes, strict=True)
     result = replace(parts[0], **{name: _joined([getattr(part, name) for part in parts]) for name in _BY_FILTER})
-    warn_of_failures(options, series, np.atleast_1d(result.failed_at))
-    warn_of_collapse(options, series, np.atleast_1d(result.failed_at), np.atleast_2d(result.ess))
+    warn_of_weights(options, series, np.atleast_1d(result.failed_at), np.atleast_2d(result.ess))
     for particles in samples:
         rounding.at_end(particles)
     return result

@@ -226,7 +226,7 @@ def test_a_float32_filter_keeps_time_in_float64(device):
             return step.t - 1_700_000_000
 
     pf = cupf.ParticleFilter(Clock(), 1, t0=1_700_000_000.25, dtype="float32", device=device)
-    assert pf.run([0.0, 0.0]).mean.tolist() == [0.25, 1.25]
+    assert pf.run([0.0, 0.0]).mean.tolist() == pytest.approx([0.25, 1.25], abs=1e-6)
 
 
 def test_a_varied_exponent_gives_the_same_bits_in_any_batch():

@@ -151,6 +151,7 @@ def _with_failures(state: FilterState, results: StepResults, first_step: int, do
         if values is not None:
             values[since] = np.nan
     results.increments[at], results.ess[at], results.resampled[since] = -np.inf, 0, False
+    results.least_ess[failed] = 0
     results.log_likelihood[failed] = state.log_likelihood[failed] = -np.inf
     on_device = cupy.asarray(failed)
     cupy.copyto(state.particles, np.nan, where=on_device[:, None, None])

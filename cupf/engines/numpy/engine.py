@@ -149,7 +149,7 @@ class _Group:
                 total[:] = np.where(weights.alive, total + increments, -np.inf)
             results.increments[:, step] = increments
             self._record(results, step, weights, ancestors, ~before.alive)
-        results.least_ess[:] = results.ess.min(axis=1, where=results.ess > 0, initial=count)
+        results.least_ess[:] = np.fmin.reduce(results.ess, axis=1, initial=count)
         np.stack(self.columns, axis=-1, out=state.particles)
         state.log_weights[:] = weights.logs
 

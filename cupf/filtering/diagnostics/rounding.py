@@ -25,11 +25,11 @@ class RoundingCheck:
 
     def __init__(self, program: Program, dtype: np.dtype) -> None:
         self._program, self._start_is_due = program, dtype == np.float32
-        self._counted = _noiseless(program.stages["transition"], program.layout.size) if dtype == np.float32 else []
+        self.counted = _noiseless(program.stages["transition"], program.layout.size) if dtype == np.float32 else []
 
     def at_start(self, series: Series, constants: np.ndarray) -> None:
         """Draws a few states from `initial`, on the host, for the first series alone."""
-        if not self._start_is_due or series.first_step:
+        if not self._start_is_due:
             return
         program, size = self._program, self._program.layout.size
         arrays = [constants, *series.span(program, 0, 1).step_inputs["initial"]]
@@ -45,9 +45,9 @@ class RoundingCheck:
         self._check(np.where(suspect, states, 0), list(range(size)), "starts at")
         self._start_is_due = False
 
-    def at_end(self, particles: Any) -> None:
-        if self._counted:
-            self._check(few_of(particles)[..., self._counted], self._counted, "has reached")
+    def at_end(self, states: np.ndarray) -> None:
+        """`states` are some particles, or their means, with the values of the state on the last axis."""
+        self._check(states[..., self.counted], self.counted, "has reached")
 
     def _check(self, states: np.ndarray, positions: list[int], verb: str) -> None:
         large = (np.abs(states) > _LARGEST_EXACT) & np.isfinite(states)
@@ -58,7 +58,7 @@ class RoundingCheck:
                 "(16,777,216) float32 holds only some of the whole numbers, so small changes to it are lost. Use "
                 "dtype='float64', or a larger unit."
             )
-            self._counted = []  # once is enough
+            self.counted = []  # once is enough
 
 
 def few_of(particles: Any) -> np.ndarray:

@@ -17,6 +17,7 @@ class TimesCheck:
         accepted = program.reads_dt or program.max_dt is not None
         self._ignores_gaps = accepted and bool(transition.writes) and not reads_dt
         self._guided, self._max_dt = transition.weight is not None, program.max_dt
+        self.applies = self._ignores_gaps or self._guided
 
     def of(self, series: Series) -> None:
         if self._ignores_gaps and series.timeline.is_uneven():

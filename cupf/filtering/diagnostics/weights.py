@@ -7,17 +7,18 @@ from cupf.errors import warn
 from cupf.filtering.options import Options
 
 
-def any_step(steps: np.ndarray) -> bool:
-    """Whether any filter has a step, rather than -1, in `nan_at` or `failed_at`."""
-    return (steps.item() if len(steps) == 1 else steps.max()) >= 0
-
-
 def collapsed_below(n_particles: int) -> float:
     """An effective sample size. A small cloud often comes near 1 at an outlier and is still right, so it is lower."""
-    return 1 + (min(max(n_particles, 100), 10_000) / 10_000) ** 2 if n_particles > 1 else 0
+    return 1 + (min(max(n_particles, 100), 10_000) / 10_000) ** 2 if n_particles > 1 else 0.5
 
 
-def warn_of_failures(options: Options, series: Series, failed_at: np.ndarray) -> None:
+def warn_of_weights(options: Options, series: Series, failed_at: np.ndarray, ess: np.ndarray) -> None:
+    """`failed_at` is (B,), and `ess` is (B, T)."""
+    _warn_of_failures(options, series, failed_at)
+    _warn_of_collapse(options, series, failed_at, ess)
+
+
+def _warn_of_failures(options: Options, series: Series, failed_at: np.ndarray) -> None:
     """One warning for all the filters that failed in this series."""
     if where := _where(options, series, np.where(failed_at >= series.first_step, failed_at, -1)):
         warn(
@@ -27,8 +28,8 @@ def warn_of_failures(options: Options, series: Series, failed_at: np.ndarray) ->
         )
 
 
-def warn_of_collapse(options: Options, series: Series, failed_at: np.ndarray, ess: np.ndarray) -> None:
-    """One warning for all the filters that collapsed in this series and did not fail. `ess` is (B, T)."""
+def _warn_of_collapse(options: Options, series: Series, failed_at: np.ndarray, ess: np.ndarray) -> None:
+    """One warning for all the filters that collapsed in this series and did not fail."""
     n_particles = options.settings.n_particles
     low = (ess < collapsed_below(n_particles)) & (failed_at < 0)[:, None]
     if where := _where(options, series, np.where(low.any(axis=1), series.first_step + low.argmax(axis=1), -1)):

@@ -49,7 +49,7 @@ def test_the_state_and_the_line_that_made_the_distribution(make, size):
 def test_a_rare_nan_late_in_one_filter_of_a_batch(make64, large, shorten_spans, monkeypatch):
     shorten_spans()
     monkeypatch.setattr(compiled, "_KEPT_BYTES", 0 if large else 1 << 20)
-    pf = make64(Falling(start=9.0, noise=0.1), 5000, vary={"fall": [0.0, 1.0]})
+    pf = make64(Falling(start=8.8, noise=0.1), 5000, vary={"fall": [0.0, 1.0]})
     pf.run([np.nan])
     message = error_of(pf.extend, [np.nan] * 6 + [1])
     assert "step 7 (time 8) in filter 1" in message and -0.5 < state_in(message) < 0
