@@ -2,6 +2,7 @@
 
 import math
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,16 +10,16 @@ import numpy as np
 
 from cupf.distributions import _draws as draws
 from cupf.errors import ModelError
+from cupf.symbolic import messages
 from cupf.symbolic.indexing import take
-from cupf.symbolic.symbols import Symbol, array_of, is_traced, symbols_of, wrap
+from cupf.symbolic.symbols import INT, Symbol, array_of, each, is_traced, require_size, symbols_of, wrap
 
 
 def _shape(size: Any, *shapes: tuple[int, ...]) -> tuple[int, ...]:
     """That of the draws, given those of the arguments."""
     common = np.broadcast_shapes(*shapes)
-    if size is None:
-        return common
-    shape = tuple(map(operator.index, size if isinstance(size, tuple | list) else (size,)))
+    shape = common if size is None else tuple(map(operator.index, size if isinstance(size, tuple | list) else (size,)))
+    require_size(*shape)
     if np.broadcast_shapes(shape, common) != shape:
         raise ModelError(f"size={shape} is too small for arguments of shape {common}. Leave it out.")
     return shape
@@ -31,12 +32,28 @@ def _independent(draw: Callable[..., Symbol], size: Any, *arguments: Any) -> Any
     return wrap(array_of([draw(*(array[index] for array in arrays)) for index in np.ndindex(shape)], shape))
 
 
+def _whole(values: Any) -> Any:
+    """Counts and positions are integers in NumPy."""
+    return each(lambda value: value.ranked(INT), values)
+
+
+def _tell_of_routes(name: str, n: Any, weights: Any) -> None:
+    """A list of vectors looks like one for each route, but is read as one for each group."""
+    if not isinstance(weights, list | tuple) or not any(isinstance(part, np.ndarray) and part.ndim for part in weights):
+        return
+    shapes, message = {np.shape(part) for part in weights}, messages.ROUTES.format(name=name)
+    if len(shapes) > 1 or (np.ndim(weights[0]) == 1 and np.shape(n)[-1:] not in ((), (1,), (len(weights),))):
+        raise ModelError(message)
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
 def _counts(draw: Callable[..., list[Symbol]], size: Any, n: Any, weights: Any, *others: Any) -> Any:
     """One vector of counts for each element of `n`, each vector along the last axis of `weights`, and so on."""
     rows, scalars = symbols_of(weights), [symbols_of(value) for value in (n, *others)]
     if not rows.ndim or not rows.shape[-1]:
         raise ModelError(f"A vector of probabilities or rates is needed here, but this has shape {rows.shape}.")
     shape = _shape(size, rows.shape[:-1], *(array.shape for array in scalars))
+    require_size(*shape, rows.shape[-1])
     rows, scalars = np.broadcast_to(rows, shape + rows.shape[-1:]), [np.broadcast_to(s, shape) for s in scalars]
     counts = []
     for index in np.ndindex(shape):
@@ -72,6 +89,7 @@ class Generator:
     ) -> Any:
         """The last three are ignored: `cov` is always checked, and factored by Cholesky's method."""
         (centre, matrix), shape = draws.mean_and_covariance(mean, cov), _shape(size)
+        require_size(*shape, len(centre))
         drawn = [value for _ in range(math.prod(shape)) for value in draws.multivariate_normal(centre, matrix)]
         return array_of(drawn, shape + centre.shape)
 
@@ -97,16 +115,18 @@ class Generator:
         return _independent(draws.von_mises, size, mu, kappa)
 
     def binomial(self, n: Any, p: Any, size: Any = None) -> Any:
-        return _independent(draws.binomial, size, n, p)
+        return _whole(_independent(draws.binomial, size, n, p))
 
     def poisson(self, lam: Any = 1.0, size: Any = None) -> Any:
-        return _independent(draws.poisson, size, lam)
+        return _whole(_independent(draws.poisson, size, lam))
 
     def multinomial(self, n: Any, pvals: Any, size: Any = None) -> Any:
-        return _counts(draws.multinomial, size, n, pvals)
+        _tell_of_routes("multinomial", n, pvals)
+        return _whole(_counts(draws.multinomial, size, n, pvals))
 
     def euler_multinomial(self, n: Any, rates: Any, dt: Any) -> Any:
         """How many of `n` leave at each of the competing rates within `dt`. Those who stay are left out."""
+        _tell_of_routes("euler_multinomial", n, rates)
         return _counts(draws.euler_multinomial, None, n, rates, dt)
 
     def choice(self, a: Any, size: Any = None, replace: bool = True, p: Any = None) -> Any:
@@ -121,7 +141,7 @@ class Generator:
             if chances.shape != (count,):
                 raise ModelError(f"choice has {count} options, but p has shape {chances.shape}.")
             index = _independent(lambda: draws.categorical(list(chances)), size)
-        return take(options, index) if options.ndim else index
+        return take(options, index) if options.ndim else _whole(index)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -8,28 +8,67 @@ from typing import Any
 import numpy as np
 
 from cupf.errors import ModelError
-from cupf.ir.graph import BOOLEAN
-from cupf.symbolic import linalg, messages
+from cupf.symbolic import casting, linalg, messages
 from cupf.symbolic.indexing import select, take
-from cupf.symbolic.symbols import HANDLERS, Symbol, each, is_traced, literal, operate, symbols_of, traced, wrap
+from cupf.symbolic.symbols import (
+    FLOAT,
+    HANDLERS,
+    INT,
+    Symbol,
+    Traced,
+    each,
+    is_traced,
+    literal,
+    operate,
+    rank_of,
+    require_size,
+    symbols_of,
+    traced,
+    wrap,
+)
 from cupf.symbolic.ufuncs import where
 
 # NumPy's own code for these only moves elements about, or calls ufuncs.
 _LEFT_TO_NUMPY = (
     "sum prod min max amin amax any all cumsum cumprod diff trace "
-    "stack concatenate hstack vstack column_stack block append split array_split roll flip tile repeat delete "
+    "stack concatenate hstack vstack column_stack block append split array_split roll flip tile delete "
     "reshape ravel transpose swapaxes moveaxis squeeze expand_dims atleast_1d atleast_2d broadcast_to "
     "diag diagonal kron shape ndim size"
 )
 
 
+# How many elements these make, at least, which is checked before they do.
+_SIZES: dict[Any, Any] = {
+    np.tile: lambda A, reps: np.size(A) * math.prod(np.atleast_1d(reps).tolist()),
+    np.diag: lambda v, k=0: (len(v) + abs(k)) ** 2 if np.ndim(v) == 1 else 0,
+    **dict.fromkeys(
+        (np.stack, np.concatenate, np.hstack, np.vstack, np.column_stack), lambda *parts, **_: _size(parts[:1])
+    ),
+    **dict.fromkeys((np.block, np.append), lambda *parts, **named: _size([*parts, *named.values()])),
+}
+
+
+def _size(parts: Any) -> int:
+    return sum(map(_size, parts)) if isinstance(parts, list | tuple) else getattr(parts, "size", 1)
+
+
 def _left_to_numpy(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if function in _SIZES:
+        require_size(_SIZES[function](*args, **kwargs))
     return wrap(np.empty(0).__array_function__(function, (np.ndarray,), _as_arrays(args), kwargs))
+
+
+def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
+    values = symbols_of(a)
+    require_size(int(np.mean(repeats) * values.size) if values.size else 0)
+    return wrap(values.repeat(repeats, axis))
 
 
 def _as_arrays(argument: Any) -> Any:
     if isinstance(argument, list | tuple):
         return type(argument)(map(_as_arrays, argument))
+    if isinstance(argument, Traced):
+        return argument.checked()
     return traced(argument) if isinstance(argument, Symbol) else argument
 
 
@@ -48,38 +87,41 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
     for name, bound in (("maximum", a_min), ("maximum", min), ("minimum", a_max), ("minimum", max)):
         a = a if bound is None else HANDLERS[name](a, bound)
-    if out is None:
-        return wrap(traced(a))
-    return np.positive(a, out=out)
+    return np.positive(wrap(traced(a)), out=out)
 
 
 def _round(a: Any, decimals: int = 0) -> Any:
-    scale = 10 ** abs(decimals)
+    scale, rank = 10 ** abs(decimals), max(rank_of(symbols_of(a).flat), INT)
     if decimals < 0:
-        return each(lambda x: operate("rint", x / scale) * scale, a)
-    return each(lambda x: operate("rint", x * scale) / scale, a)
+        return each(lambda x: (operate("rint", x / scale) * scale).ranked(rank), a)
+    return each(lambda x: (operate("rint", x * scale) / scale).ranked(rank), a)
 
 
 def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
     like = symbols_of(a)
-    filled = traced(np.broadcast_to(symbols_of(fill_value), like.shape if shape is None else shape))
-    if dtype is None and like.size and all(element.node.kind == BOOLEAN for element in like.flat):
-        dtype = bool
-    return wrap(filled if dtype is None else filled.astype(dtype))
+    require_size(*(() if shape is None else np.atleast_1d(shape)))
+    filled, rank = np.empty_like(like, shape=shape), rank_of(like.flat)
+    filled[...] = symbols_of(fill_value)
+    return casting.astype(filled, casting.DTYPES[rank] if dtype is None else dtype)
 
 
 def _filled_with(value: float) -> Any:
     return lambda a, dtype=None, *, shape=None: _full_like(a, literal(value), dtype, shape=shape)
 
 
-def _mean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    total = np.sum(traced(a), axis, keepdims=keepdims)
-    return total / (np.size(a) // np.size(total))
+def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    total = np.sum(traced(a), axis, dtype, keepdims=keepdims)
+    mean = total / (np.size(a) // np.size(total))
+    return mean if dtype is None else casting.astype(mean, dtype)
 
 
 def _var(a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
     total = np.sum((traced(a) - _mean(a, axis, keepdims=True)) ** 2, axis, keepdims=keepdims)
-    return total / (np.size(a) // np.size(total) - ddof)
+    return total / max(np.size(a) // np.size(total) - ddof, 0)
+
+
+def _as_positions(values: Any) -> Any:
+    return each(lambda value: value.ranked(INT), values)
 
 
 def _position_of(extreme: Any, a: Any, axis: Any = None) -> Any:
@@ -89,12 +131,12 @@ def _position_of(extreme: Any, a: Any, axis: Any = None) -> Any:
     position: Any = literal(math.nan)
     for k in reversed(range(len(values))):
         position = np.where(values[k] == best, k, position)
-    return position
+    return _as_positions(position)
 
 
 def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
     passed = {"left": np.less, "right": np.less_equal}[side].outer(traced(a), traced(v))
-    return np.where(np.isnan(traced(v)), math.nan, np.sum(passed, axis=0))
+    return _as_positions(np.where(np.isnan(traced(v)), math.nan, np.sum(passed, axis=0)))
 
 
 def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
@@ -120,7 +162,7 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
         inside = take(values, low) + fraction * (take(values, high) - take(values, low))
         inside = where(point >= knots[-1], values[-1], inside)
         inside = inside if right is None else where(point > knots[-1], right, inside)
-        return where(point < knots[0], values[0] if left is None else left, inside)
+        return where(point < knots[0], values[0] if left is None else left, inside).ranked(FLOAT)
 
     return each(at, x)
 
@@ -132,9 +174,10 @@ def _polyval(p: Any, x: Any) -> Any:
 
 def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     """An infinity stays unless told, since the largest number depends on the filter's dtype."""
+    x, rank = wrap(traced(x)), rank_of(symbols_of(x).flat)
     for found, new in ((np.isnan(x), nan), (x == math.inf, posinf), (x == -math.inf, neginf)):
         x = x if new is None else np.where(found, new, x)
-    return x
+    return each(lambda value: value.ranked(rank), x)
 
 
 def _cross(a: Any, b: Any) -> Any:
@@ -154,12 +197,12 @@ def _det(a: Any) -> Any:
         pivot = rows[j][j]
         rows[j + 1 :] = [row - where(pivot == 0, 0, row[j] / pivot) * rows[j] for row in rows[j + 1 :]]
         result = result * pivot
-    return result
+    return result.ranked(FLOAT)
 
 
 def _matrix_power(a: Any, n: int) -> Any:
     factor = linalg.inv(a) if n < 0 else linalg.square(a)
-    return functools.reduce(linalg.matmul, itertools.repeat(factor, abs(n)), traced(np.eye(len(factor))))
+    return functools.reduce(linalg.matmul, itertools.repeat(factor, abs(n)), traced(np.eye(len(factor), dtype=int)))
 
 
 HANDLERS.update(
@@ -167,6 +210,7 @@ HANDLERS.update(
 )
 HANDLERS.update(
     {
+        np.repeat: _repeat,
         np.where: _where,
         np.select: _select,
         np.clip: _clip,

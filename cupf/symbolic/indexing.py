@@ -1,5 +1,6 @@
 """Indexing by traced values. An index that is fractional, negative or past the end gives NaN."""
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -9,19 +10,36 @@ import numpy as np
 
 from cupf.errors import ModelError
 from cupf.ir.graph import BOOLEAN, REAL
-from cupf.symbolic import messages, ufuncs
+from cupf.symbolic import casting, messages, ufuncs, views
 from cupf.symbolic.context import active
-from cupf.symbolic.symbols import HANDLERS, Symbol, Traced, array_of, each, is_traced, literal, symbols_of, traced, wrap
+from cupf.symbolic.symbols import (
+    BOOL,
+    FLOAT,
+    HANDLERS,
+    INT,
+    Symbol,
+    Traced,
+    array_of,
+    call,
+    each,
+    is_traced,
+    literal,
+    rank_of,
+    require_size,
+    symbols_of,
+    traced,
+    wrap,
+)
 
 
 class Table(np.ndarray):
     """An array attribute as the model sees it: an ordinary array, except that traced values can index it."""
 
     def __getitem__(self, key: Any) -> Any:
-        return take(self, key) if is_traced(key) else super().__getitem__(key)
+        return _index(self, key) if is_traced(key) else super().__getitem__(key)
 
-    def take(self, indices: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        return _along(self, indices, axis) if is_traced(indices) else super().take(indices, axis, *args, **kwargs)
+    def take(self, indices: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        return (_along if is_traced(indices) else np.ndarray.take)(self, indices, *args, **kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if is_traced(inputs):
@@ -31,12 +49,35 @@ class Table(np.ndarray):
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function in HANDLERS and is_traced(args):
-            return HANDLERS[function](*args, **kwargs)
+            return call(function, *args, **kwargs)
         return _as_table(super().__array_function__(function, types, args, kwargs))
 
 
-def _along(a: Any, indices: Any, axis: Any = None) -> Any:
-    return a.ravel()[indices] if axis is None else a[(slice(None),) * range(a.ndim)[axis] + (indices,)]
+def _along(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
+    """`np.take`, which always gives a copy."""
+    a = traced(a) if isinstance(a, Symbol) else a
+    a, axis = (a.ravel(), 0) if axis is None else (a, range(a.ndim)[axis])
+    indices = wrap(traced(indices)) if is_traced(indices) else np.asarray(indices).astype(int)
+    if mode != "raise":
+        size = a.shape[axis]
+        indices = {"wrap": lambda: indices % size, "clip": lambda: np.clip(indices, 0, size - 1)}[mode]()
+    key = (slice(None),) * axis + (indices,)
+    result = take(a, key) if is_traced(indices) else wrap(traced(a[key]))
+    return casting.in_order(result, "C") if out is None else np.positive(result, out=out)
+
+
+def _index(array: Any, key: Any) -> Any:
+    """`array[key]`. Where NumPy would give a view, the result and the array follow each other's changes."""
+    result = take(array if isinstance(array, np.ndarray) else np.array(array), key)
+    parts = key if isinstance(key, tuple) else (key,)
+    if isinstance(array, Traced) and any(part is Ellipsis for part in parts):
+        result = traced(result)  # with no axes, it is still a view
+    if not isinstance(result, Traced) or any(isinstance(part, list | tuple | np.ndarray) for part in parts):
+        return result
+    if isinstance(array, Traced):
+        plain = array.view(np.ndarray)
+        return views.of_traced(result, plain, lambda: take(plain, key), lambda new: _put(plain, key, new))
+    return views.of_table(result, array)
 
 
 def _plain(value: Any) -> Any:
@@ -71,7 +112,7 @@ def _coordinates(shape: tuple[int, ...], key: Any) -> tuple[list[np.ndarray], di
     NumPy finds them, by indexing a grid with the traced indices replaced by their own positions.
     """
     parts = list(key) if isinstance(key, tuple) else [key]
-    named = sum(part is not None and part is not Ellipsis for part in parts)
+    named = sum(map(_axes_taken, parts))
     if named > len(shape):
         raise ModelError(f"An array of shape {shape} cannot take {named} indices.")
     sizes, indices, axis = list(shape), {}, 0
@@ -84,9 +125,16 @@ def _coordinates(shape: tuple[int, ...], key: Any) -> tuple[list[np.ndarray], di
                 raise ModelError(f"An array of shape {shape} has nothing to index.")
             indices[axis], sizes[axis] = symbols.ravel(), symbols.size
             parts[place] = np.arange(symbols.size).reshape(symbols.shape)
-        axis += len(shape) - named if part is Ellipsis else part is not None
+        axis += len(shape) - named if part is Ellipsis else _axes_taken(part)
+    require_size(*np.empty(sizes, [])[tuple(parts)].shape)  # elements of no bytes
     grid = np.indices(sizes, sparse=True)
     return [np.asarray(np.broadcast_to(line, sizes)[tuple(parts)]) for line in grid], indices
+
+
+def _axes_taken(part: Any) -> int:
+    if part is None or part is Ellipsis:
+        return 0
+    return np.ndim(part) if not is_traced(part) and np.asarray(part).dtype == bool else 1
 
 
 def _may_be_mask(index: np.ndarray, shape: tuple[int, ...]) -> bool:
@@ -103,7 +151,7 @@ def _from_table(table: np.ndarray, start: int, position: tuple[int, ...], chosen
     element = _look_up(start, axes, tuple(index.index for index in chosen.values()))
     if table.dtype == bool:
         active().flags.add(element.index)
-    return element
+    return element.ranked({"b": BOOL, "f": FLOAT}.get(table.dtype.kind, INT))
 
 
 def _look_up(start: int, axes: tuple[tuple[int, int], ...], indices: tuple[int, ...]) -> Symbol:
@@ -124,38 +172,64 @@ def select(options: Sequence[Symbol], index: Symbol) -> Symbol:
             element = _look_up(start, (*axes, (len(nodes), stride)), (*nodes[0].args, index.index))
             if options[0].index in active().flags:
                 active().flags.add(element.index)
-            return element
+            return element.ranked(rank_of(options))
     chosen = literal(math.nan)
     for position, option in enumerate(options):
         chosen = ufuncs.where(index == position, option, chosen)
-    return chosen
+    return chosen.ranked(rank_of(options))
 
 
 def _assign(array: Traced, key: Any, value: Any) -> None:
-    """`array[mask] = number` and `array[index] = value`."""
-    index = None if isinstance(key, tuple) else symbols_of(key)
-    boolean = index is not None and all(symbol.node.kind == BOOLEAN for symbol in index.flat)
-    if index is not None and boolean and index.shape == array.shape and not symbols_of(value).ndim:
-        array[...] = each(ufuncs.where, index, value, array)
-    elif index is not None and not boolean and not index.ndim:
-        hits = wrap(index) == np.arange(len(array)).reshape(-1, *[1] * (array.ndim - 1))
-        array[...] = np.where(np.any(hits), np.where(hits, value, array), literal(math.nan))
-    else:
-        raise ModelError(
-            "Assignment takes one traced index, or a traced mask and a number. Write np.where(condition, new, old)."
-        )
+    """`array[key] = value`, for any key."""
+    plain, values = array.view(np.ndarray), casting.for_array(array, value)
+    mask = symbols_of(key) if is_traced(key) and not isinstance(key, tuple) else None
+    with views.writing():
+        if not is_traced(key):
+            if values.ndim and not isinstance(plain[key], np.ndarray):
+                raise ModelError(f"One element cannot hold an array of shape {values.shape}. Assign to a slice.")
+            plain[key] = values if values.ndim else values.item()
+        elif mask is None or not all(symbol.node.kind == BOOLEAN for symbol in mask.flat):
+            _put(plain, key, values)
+        elif mask.shape == array.shape and not values.ndim:
+            plain[...] = each(ufuncs.where, mask, values, array)
+        else:
+            raise ModelError(
+                "A traced mask of the array's shape can be assigned one number. Write np.where(mask, new, old)."
+            )
+
+
+def _put(array: np.ndarray, key: Any, values: np.ndarray) -> None:
+    """At traced positions. If one is no position, the whole array becomes NaN."""
+    coordinates, indices = _coordinates(array.shape, key)
+    spread, rank = np.empty(coordinates[0].shape, object), rank_of(array.flat)
+    spread[...] = values
+    for *position, value in zip(*(line.flat for line in coordinates), spread.flat, strict=True):
+        options = [range(size) if axis in indices else [position[axis]] for axis, size in enumerate(array.shape)]
+        for place in itertools.product(*options):
+            hit = np.all(traced([indices[axis][position[axis]] == place[axis] for axis in indices]))
+            array[place] = ufuncs.where(hit, value, array[place])
+    inside = [np.any(index == np.arange(array.shape[axis])) for axis in indices for index in indices[axis]]
+    valid = np.all(traced(inside))
+    array[...] = each(lambda element: ufuncs.where(valid, element, literal(math.nan)).ranked(rank), array)
+
+
+def _put_flat(array: Traced, indices: Any, values: Any, mode: str = "raise") -> None:
+    """`array.put`."""
+    with views.writing():
+        array.view(np.ndarray).put(indices, casting.for_array(array, values), mode)  # type: ignore[arg-type]
 
 
 HANDLERS[np.take] = _along
-HANDLERS[operator.getitem] = take
+HANDLERS[operator.getitem] = _index
 HANDLERS[operator.setitem] = _assign
+HANDLERS["put"] = _put_flat
 
 
 class _Sequence:
     """A list or a tuple of numbers as the model sees it: traced values can index it, or be its elements."""
 
     def __getitem__(self, key: Any) -> Any:
-        return take(np.array(self), key) if is_traced(key) else super().__getitem__(key)  # type: ignore[misc]
+        return _index(self, key) if is_traced(key) else super().__getitem__(key)  # type: ignore[misc]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return self.__array_function__(getattr(ufunc, method), (), inputs, options)

@@ -11,7 +11,7 @@ from cupf.errors import ModelError
 from cupf.ir.graph import BOOLEAN
 from cupf.symbolic import messages
 from cupf.symbolic.context import active
-from cupf.symbolic.symbols import Symbol, array_of, literal, operate, symbols_of, wrap
+from cupf.symbolic.symbols import INT, Symbol, array_of, literal, operate, rank_of, require_size, symbols_of, wrap
 
 
 def inner(left: Iterable[Symbol], right: Iterable[Symbol], start: Symbol | None = None) -> Symbol:
@@ -31,7 +31,9 @@ def matmul(a: Any, b: Any) -> Any:
     columns = (right[None] if right.ndim == 1 else right.swapaxes(-1, -2))[..., None, :, :]
     rows, columns = np.broadcast_arrays(rows, columns)
     shape = rows.shape[:-1]
-    entries = [inner(rows[index], columns[index]) for index in np.ndindex(shape)]
+    require_size(*shape)
+    rank = max(rank_of(left.flat), rank_of(right.flat), INT)
+    entries = [inner(rows[index], columns[index]).ranked(rank) for index in np.ndindex(shape)]
     return wrap(array_of(entries, shape[:-2] + shape[-2:-1] * (left.ndim > 1) + shape[-1:] * (right.ndim > 1)))
 
 

@@ -24,13 +24,18 @@ NOT_REPEATABLE = (
     "np.random or an attribute that it changes would be frozen. Draw from step.rng, and keep what changes in the state."
 )
 CHANGING = (
-    "The attribute {name!r} changes whenever the methods are called. They are traced, not run at every step, so it "
+    "{name!r} changes whenever the methods are called. They are traced, not run at every step, so it "
     "would be frozen. Keep what changes in the state, or read the time from step.t."
 )
 GLOBAL_DRAW = "A draw from another generator would be made once and shared by all particles. Draw from step.rng."
 DERIVED = (
-    "{name!r} is worked out from {source!r} when the model is made, so it would keep its old value while {source!r} "
+    "{name!r} is worked out from {source} when the model is made, so it would keep its old value while {source} "
     "is varied or fitted. Work it out in the method, or make it a property."
+)
+MADE = (
+    "The constructor of {model} sets {names}, which will keep the same value while {sources} is varied or fitted. If "
+    "one is worked out from the other, the results are wrong: make it a property. If not, make it an argument of the "
+    "same name or an attribute of the class, or make the model a dataclass."
 )
 SCIPY = (
     "This function of SciPy's takes attributes, but no traced values. For a density write Normal(m, s).log_density(y) "
@@ -40,6 +45,25 @@ SCIPY = (
 TOO_LONG = (
     "One method may take at most {limit:,} operations. Its loops are unrolled: cut a long transition into "
     "substeps with max_dt, and look values up by indexing an array attribute."
+)
+TOO_LARGE = (
+    "This would make {size:,} traced values, but one method may take at most {limit:,} operations. A model is written "
+    "for one particle, so leave out any axis of particles; look values up by indexing an array attribute."
+)
+KEYWORD = "{name} is not traced with {keyword}. Leave that out, or write its effect with np.where, indexing or .astype."
+ROW_OF_TABLE = (
+    "This changes an array of plain numbers, or the row of it that a traced index chose, while the other is in use. "
+    "Take a copy of the row: table[i].copy()."
+)
+UNSEEN_WRITE = (
+    "An array was changed through .flat, np.asarray or the like, while the row of it that a traced index chose was in "
+    "use. Assign by index, as in a[i, 0] = value, or take a copy of the row: a[i].copy()."
+)
+UNCAST = "An array of integers or booleans was given other numbers through .flat or np.asarray. Assign by index."
+ROUTES = (
+    "{name} takes the routes along the last axis, so each vector in this list is read as the routes of one group. If "
+    "each is one route's values for all the groups, write np.stack([first, second], axis=-1), with every part a "
+    "vector; the counts then have a row for each group. If each is a group's, write np.stack([first, second])."
 )
 BOOLEAN_ARITHMETIC = (
     "True + True is True in NumPy and 2 in Python, so booleans cannot be added, subtracted or negated. "

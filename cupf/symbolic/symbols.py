@@ -1,11 +1,12 @@
 """What a model's methods compute with while they are traced: a Symbol for a number, a Traced array of them.
 
-NumPy itself does the shapes, slices and broadcasting. `ufuncs`, `functions` and `indexing` fill HANDLERS.
+NumPy itself does the shapes, slices and broadcasting. The other modules of this package fill HANDLERS.
 """
 
+import math
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,10 +17,18 @@ from cupf.symbolic import messages
 from cupf.symbolic.context import MAX_OPERATIONS, Trace, active, refuse
 
 HANDLERS: dict[Any, Callable[..., Any]] = {}
+# NumPy's kinds of dtype, in the order of promotion. All are held as floats, but an array casts what is put into it.
+BOOL, INT, FLOAT = range(3)
 
 
 def _method(function: Any) -> Any:
-    return lambda *args, **kwargs: HANDLERS[function](*args, **kwargs)
+    return lambda *args, **kwargs: call(function, *args, **kwargs)
+
+
+def call(function: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """One of NumPy's functions, on traced values."""
+    result = HANDLERS[function](*args, **kwargs)
+    return result if out is None else np.positive(result, out=out)
 
 
 class _Dispatching:
@@ -31,7 +40,7 @@ class _Dispatching:
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function not in HANDLERS:
             refuse(messages.UNSUPPORTED.format(name=f"{function.__module__}.{function.__name__}"))
-        return HANDLERS[function](*args, **kwargs)
+        return call(function, *args, **kwargs)
 
     def __bool__(self) -> NoReturn:
         refuse(messages.BRANCH)
@@ -42,13 +51,7 @@ class _Dispatching:
     def __int__(self) -> NoReturn:
         refuse(messages.INTEGER)
 
-    def astype(self, dtype: Any, *_: Any, **__: Any) -> Any:
-        """Integers are held as whole floats."""
-        kind = np.dtype(dtype).kind
-        if kind in "iu":
-            return each(lambda value: operate("trunc", value), self)
-        return each(lambda value: convert(value, BOOLEAN if kind == "b" else REAL), self)
-
+    astype, mean = _method("astype"), _method(np.mean)
     dot, round, take = _method(np.dot), _method(np.round), _method(np.take)
     argmax, argmin, var, std = _method(np.argmax), _method(np.argmin), _method(np.var), _method(np.std)
 
@@ -65,9 +68,18 @@ class Symbol(_Dispatching):
 
     shape, ndim, size, dtype = (), 0, 1, np.dtype(object)
 
-    def __init__(self, graph: Trace, index: int) -> None:
+    def __init__(self, graph: Trace, index: int, rank: int | None = None) -> None:
         self.graph = graph
         self.index = index
+        self._rank = rank
+
+    @property
+    def rank(self) -> int:
+        """BOOL, INT or FLOAT: what it would be in NumPy."""
+        return (BOOL if self.node.kind == BOOLEAN else FLOAT) if self._rank is None else self._rank
+
+    def ranked(self, rank: int) -> "Symbol":
+        return self if rank == self.rank else Symbol(self.graph, self.index, rank)
 
     @property
     def node(self) -> Node:
@@ -139,16 +151,35 @@ class Symbol(_Dispatching):
 class Traced(_Dispatching, np.ndarray):  # type: ignore[misc]
     """An array of Symbols."""
 
+    highest: list[int]  # the rank that it was made with, in a list which its views and copies share
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.highest = getattr(source, "highest", None) or [FLOAT]
+
+    def checked(self) -> "Traced":
+        """What is assigned through `.flat` or `np.asarray` is not cast, so it must not have needed to be."""
+        if self.highest[0] < FLOAT and self.size and rank_of(self.flat) > self.highest[0]:
+            refuse(messages.UNCAST)
+        return self
+
     def __getitem__(self, key: Any) -> Any:
-        if type(key) is int or not is_traced(key):
-            return super().__getitem__(key)
-        return HANDLERS[operator.getitem](self, key)
+        self.checked()
+        if type(key) not in (int, slice):
+            if is_traced(key):
+                return HANDLERS[operator.getitem](self, key)
+            require_size(*np.shape(np.empty(self.shape, [])[key]))  # elements of no bytes
+        return super().__getitem__(key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if is_traced(key):
-            HANDLERS[operator.setitem](self, key, value)
-        else:
-            super().__setitem__(key, wrap(traced(value)))
+        HANDLERS[operator.setitem](self, key, value)
+
+    def fill(self, value: Any) -> None:
+        self[...] = lift(value)
+
+    def conjugate(self) -> "Traced":
+        return self
+
+    conj, put, repeat = conjugate, _method("put"), _method(np.repeat)
 
     def __repr__(self) -> str:
         return f"<traced array of shape {self.shape}>"
@@ -174,7 +205,7 @@ def lift(value: Any) -> Symbol:
         return lift(value.item())
     if not isinstance(value, numbers.Real | np.bool_):
         raise ModelError(_not_a_number(value))
-    return Symbol(graph, graph.number(value))
+    return Symbol(graph, graph.number(value), INT if type(value) is int or isinstance(value, np.integer) else None)
 
 
 def _not_a_number(value: Any) -> str:
@@ -211,20 +242,54 @@ def convert(value: Any, kind: str) -> Symbol:
 
 def symbols_of(value: Any) -> np.ndarray:
     """Anything array-like as a new, plain array of Symbols."""
-    if isinstance(value, np.ndarray) and value.size > MAX_OPERATIONS:  # before a Symbol is made for each element
-        raise ModelError(messages.TOO_LONG.format(limit=MAX_OPERATIONS))
+    if isinstance(value, list | tuple):  # before a Symbol is made for each element
+        require_size(sum(getattr(part, "size", 1) for part in value))
+    elif not isinstance(value, Symbol | float | int):
+        require_size(len(value) if isinstance(value, range) else getattr(value, "size", 1))
     if isinstance(value, np.ma.MaskedArray):
         value = np.ma.filled(value.astype(float), np.nan)
-    array = np.array(value, object)
-    return array_of([lift(element) for element in array.flat], array.shape).view(np.ndarray)
+    array = np.array(value.checked() if type(value) is Traced else value, object)
+    require_size(array.size)
+    array.flat = array_of(promoted([lift(element) for element in array.flat]), (array.size,))
+    return array
+
+
+def require_size(*shape: int) -> None:
+    """Refuses an array that no method could fill, before it takes memory."""
+    if (size := math.prod(map(int, shape))) > MAX_OPERATIONS:
+        raise ModelError(messages.TOO_LARGE.format(size=size, limit=MAX_OPERATIONS))
+
+
+def rank_of(symbols: Iterable[Any]) -> int:
+    """That of an array of these."""
+    rank = -1
+    for symbol in symbols:
+        if (rank := max(rank, lift(symbol).rank if type(symbol) is not Symbol else symbol.rank)) == FLOAT:
+            break
+    return FLOAT if rank < 0 else rank
+
+
+def promoted(symbols: list[Symbol]) -> list[Symbol]:
+    if len(symbols) < 2:
+        return symbols
+    rank = rank_of(symbols)
+    return [symbol.ranked(rank) for symbol in symbols]
 
 
 def array_of(symbols: list[Symbol], shape: tuple[int, ...]) -> Traced:
     return np.fromiter(symbols, object, len(symbols)).reshape(shape).view(Traced)
 
 
+def _typed(symbols: np.ndarray) -> Traced:
+    """A view that knows its rank."""
+    array = symbols.view(Traced)
+    if array.highest[0] != (rank := rank_of(array.flat)):
+        array.highest = [rank]
+    return array
+
+
 def traced(value: Any) -> Traced:
-    return symbols_of(value).view(Traced)
+    return _typed(symbols_of(value))
 
 
 def wrap(result: Any) -> Any:
@@ -235,13 +300,26 @@ def wrap(result: Any) -> Any:
         return result
     if result.ndim == 0:
         return lift(result.item())
-    return result.view(Traced) if all(isinstance(element, Symbol) for element in result.flat) else traced(result)
+    require_size(result.size)
+    ranks = {element.rank if isinstance(element, Symbol) else None for element in result.flat}
+    if None in ranks or len(ranks) > 1:
+        if not result.flags.writeable:
+            return traced(result)
+        result.flat = symbols_of(result)
+    return _typed(result)
 
 
 def each(function: Callable[..., Symbol], *operands: Any) -> Any:
     """`function` of the elements of the broadcast operands, in order: a Symbol, or a Traced array."""
     if all(isinstance(operand, Symbol | float | int) for operand in operands):
         return function(*map(lift, operands))
-    together = np.broadcast(*map(symbols_of, operands))
-    results = [function(*elements) for elements in together]
-    return array_of(results, together.shape) if together.shape else results[0]
+    arrays = [symbols_of(operand) for operand in operands]
+    together = np.broadcast(*arrays)
+    require_size(together.size)
+    results = promoted([function(*elements) for elements in together])
+    if together.ndim > 1 and results and not all(array.flags.c_contiguous for array in arrays):
+        # The order in memory is NumPy's own, since it decides whether `ravel` and `reshape` give a view.
+        laid_out = np.nditer([*arrays, None], ["refs_ok"], op_dtypes=[object] * (len(arrays) + 1)).operands[-1]
+        laid_out.flat = array_of(results, (len(results),))
+        return _typed(laid_out)
+    return _typed(array_of(results, together.shape)) if together.shape else results[0]

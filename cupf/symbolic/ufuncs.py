@@ -9,17 +9,34 @@ from typing import Any
 import numpy as np
 
 from cupf.errors import ModelError
-from cupf.ir.graph import BOOLEAN, REAL
+from cupf.ir.graph import BOOLEAN
 from cupf.ir.operations import OPERATIONS
-from cupf.symbolic import linalg, messages
+from cupf.symbolic import casting, linalg, messages
 from cupf.symbolic.context import refuse
-from cupf.symbolic.symbols import HANDLERS, Symbol, array_of, convert, each, lift, literal, operate, symbols_of, wrap
+from cupf.symbolic.symbols import (
+    BOOL,
+    FLOAT,
+    HANDLERS,
+    INT,
+    Symbol,
+    Traced,
+    array_of,
+    each,
+    lift,
+    literal,
+    operate,
+    rank_of,
+    require_size,
+    symbols_of,
+    wrap,
+)
 
 Rule = Callable[..., Symbol]
 
 
 def where(condition: Any, chosen: Any, otherwise: Any) -> Symbol:
-    return operate("where", condition, chosen, otherwise)
+    condition, chosen, otherwise = lift(condition), lift(chosen), lift(otherwise)
+    return operate("where", condition, chosen, otherwise).ranked(max(chosen.rank, otherwise.rank))
 
 
 def _all_boolean(*operands: Symbol) -> bool:
@@ -48,6 +65,11 @@ def _bitwise(op: str) -> Rule:
     return rule
 
 
+def _signed(x: Symbol) -> Symbol:
+    """An integer has no -0."""
+    return where(x == 0, 0, x) if x.rank == INT else x
+
+
 def _times_logarithm(op: str) -> Rule:
     return lambda x, y: where((x == 0) & ~operate("isnan", y), 0, x * operate(op, y))
 
@@ -64,10 +86,11 @@ RULES: dict[str, Rule] = {
     "greater_equal": lambda a, b: operate("less_equal", b, a),
     "isinf": lambda x: abs(x) == literal(math.inf),
     "isfinite": lambda x: abs(x) < literal(math.inf),
-    "signbit": lambda x: operate("copysign", 1, x) < 0,
+    "signbit": lambda x: operate("copysign", 1, _signed(x)) < 0,
     "positive": lambda x: x,
     "conjugate": lambda x: x,
-    "fabs": abs,
+    "fabs": lambda x: operate("absolute", x),
+    "copysign": lambda x, y: operate("copysign", x, _signed(y)),
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     "ldexp": lambda x, y: x * operate("exp2", y),
@@ -83,6 +106,29 @@ RULES: dict[str, Rule] = {
     "xlog1py": _times_logarithm("log1p"),
 }
 
+
+def _keeping_rank(rule: Rule) -> Rule:
+    def ranked(*operands: Symbol) -> Symbol:
+        result = rule(*operands)
+        return result.ranked(max(rank_of(operands), BOOL if result.node.kind == BOOLEAN else INT))
+
+    return ranked
+
+
+def _power(base: Symbol, exponent: Symbol) -> Symbol:
+    """Python, unlike NumPy, takes a negative power of an integer, and gives a float."""
+    whole = rank_of((base, exponent)) < FLOAT and exponent.known is not None and exponent.known >= 0
+    return operate("power", base, exponent).ranked(INT if whole else FLOAT)
+
+
+_KEEP_INTEGERS = (
+    "add subtract multiply negative absolute sign square minimum maximum fmin fmax clip floor_divide remainder fmod "
+    "floor ceil trunc"
+)
+RULES |= {name: _keeping_rank(RULES[name]) for name in _KEEP_INTEGERS.split() if name in RULES}
+RULES["power"] = _power
+RULES["reciprocal"] = lambda x: 1 / x if x.rank == FLOAT else casting.cast(1 / x, INT)
+
 HANDLERS.update({name: functools.partial(each, rule) for name, rule in RULES.items()})
 HANDLERS["matmul"] = linalg.matmul
 HANDLERS["divmod"] = lambda a, b: (HANDLERS["floor_divide"](a, b), HANDLERS["remainder"](a, b))
@@ -91,46 +137,88 @@ HANDLERS["modf"] = lambda x: (np.copysign(np.where(np.isinf(x), 0, x - np.trunc(
 
 def dispatch(ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
     name = ufunc.__name__
-    options.pop("dtype", None)
-    masked = options.pop("where", True) is not True
-    if masked:
-        raise ModelError(
-            f"The `where` argument of {name} is not traced. Write np.where(condition, {name}(...), other)."
-        )
-    if method == "__call__" and name in HANDLERS:
-        result = HANDLERS[name](*inputs)
-    elif method == "outer" and name in RULES:
-        first, second = map(symbols_of, inputs)
-        result = each(RULES[name], first.reshape(first.shape + (1,) * second.ndim), second)
-    elif method in ("reduce", "accumulate") and name in RULES:
-        values = symbols_of(inputs[0])
-        if name in ("add", "multiply") or name.startswith("logical"):  # a sum counts booleans, as in NumPy
-            values = symbols_of(each(lambda x: convert(x, BOOLEAN if name.startswith("logical") else REAL), values))
-        result = (_reduce if method == "reduce" else _accumulate)(ufunc, values, **options)
-    else:
+    if name not in (HANDLERS if method == "__call__" else RULES) or method in ("at", "reduceat"):
         refuse(messages.UNSUPPORTED.format(name=name if method == "__call__" else f"{name}.{method}"))
+    if options.pop("where", True) is not True:
+        refuse(f"The `where` argument of {name} is not traced. Write np.where(condition, {name}(...), other).")
+    dtype, rule = options.pop("dtype", None), options.pop("casting", "same_kind")
+    dtype = None if dtype is None or np.dtype(dtype) == object else dtype
+    if method in ("reduce", "accumulate"):
+        result, rule = _fold(ufunc, method, inputs[0], dtype, out, options), "unsafe"
+    else:
+        result = _apply(ufunc, method, inputs, dtype, rule, options)
     if out is None:
         return result
-    if out[0].dtype != object:
+    if ufunc.nout == 1:
+        return _store(out[0], result, rule)
+    if any(into is None for into in out):
+        refuse(messages.KEYWORD.format(name=name, keyword="a None in out="))
+    return tuple(_store(into, part, rule) for into, part in zip(out, result, strict=True))
+
+
+def _apply(ufunc: np.ufunc, method: str, inputs: Any, dtype: Any, rule: str, options: dict[str, Any]) -> Any:
+    name, order = ufunc.__name__, options.pop("order", "K")
+    options.pop("subok", None)
+    if all(axes in ((-1,), (-2, -1)) for axes in options.get("axes", ())):  # as `@=` passes them
+        options.pop("axes", None)
+    if options:
+        refuse(messages.KEYWORD.format(name=name, keyword=f"{next(iter(options))}="))
+    # The dtype of a test is that of its answer. Any other function computes in it.
+    casts = dtype is not None and not all(types.endswith(("?", "O")) for types in ufunc.types)
+    if casts:
+        inputs = [casting.astype(symbols_of(each), dtype, casting=rule) for each in inputs]
+    if method == "outer":
+        first, second = map(symbols_of, inputs)
+        inputs = first.reshape(first.shape + (1,) * second.ndim), second
+    result = HANDLERS[name](*inputs)
+    return casting.in_order(casting.astype(result, dtype) if casts and ufunc.nout == 1 else result, order)
+
+
+def _fold(ufunc: np.ufunc, method: str, array: Any, dtype: Any, out: Any, options: dict[str, Any]) -> Any:
+    values = symbols_of(array)
+    if ufunc.__name__.startswith("logical"):
+        dtype = bool
+    elif dtype is None and out is not None and out[0].dtype == object and rank_of(out[0].flat) > rank_of(values.flat):
+        dtype = casting.DTYPES[rank_of(out[0].flat)]
+    elif dtype is None and ufunc in (np.add, np.multiply):  # a sum counts booleans
+        dtype = casting.DTYPES[max(rank_of(values.flat), INT)]
+    rule = RULES[ufunc.__name__]
+    if dtype is not None:
+        values = symbols_of(casting.astype(values, dtype))
+        rule = RULES["logical_or"] if ufunc is np.add and np.dtype(dtype) == bool else rule
+    if method == "accumulate":
+        result = _accumulate(rule, values, **options)
+    else:
+        result = _reduce(rule, ufunc.identity, values, **options)
+    return result if dtype is None else casting.astype(result, dtype)
+
+
+def _store(out: Any, result: Any, rule: str) -> Any:
+    if out.dtype != object:
         raise ModelError("An array of floats cannot hold traced values. Write a = a + x for a += x.")
-    out[0][...] = result
-    return wrap(out[0])
+    if rule != "unsafe":
+        casting.promote(out, rank_of(symbols_of(result).flat))
+    out.view(Traced)[...] = result
+    return out if isinstance(out, Traced) and out.ndim else wrap(out)
 
 
-def _reduce(ufunc: np.ufunc, values: np.ndarray, axis: Any = 0, keepdims: bool = False, initial: Any = None) -> Any:
+def _reduce(
+    rule: Rule, identity: Any, values: np.ndarray, axis: Any = 0, keepdims: bool = False, initial: Any = None
+) -> Any:
     axes = np.lib.array_utils.normalize_axis_tuple(range(values.ndim) if axis is None else axis, values.ndim)
     kept = [axis for axis in range(values.ndim) if axis not in axes]
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(values.shape) if keepdims or axis in kept)
+    require_size(*shape)
     rows = values.transpose(*kept, *axes).reshape(math.prod(shape), math.prod(values.shape[axis] for axis in axes))
-    if not isinstance(initial, Symbol | float | int):  # absent, or NumPy's mark for that
-        initial = None if rows.shape[1] else ufunc.identity
-    first = [] if initial is None else [lift(initial)]
-    return wrap(array_of([functools.reduce(RULES[ufunc.__name__], [*first, *row]) for row in rows], shape))
+    if initial is None or initial is np._NoValue:  # type: ignore[attr-defined]
+        initial = None if rows.shape[1] else identity
+    first = [] if initial is None else [casting.cast(lift(initial), rank_of(values.flat))]
+    return wrap(array_of([functools.reduce(rule, [*first, *row]) for row in rows], shape))
 
 
-def _accumulate(ufunc: np.ufunc, values: np.ndarray, axis: int = 0) -> Any:
+def _accumulate(rule: Rule, values: np.ndarray, axis: int = 0) -> Any:
     for row in map(np.moveaxis(values, axis, -1).__getitem__, np.ndindex(np.moveaxis(values, axis, -1).shape[:-1])):
-        row[:] = list(itertools.accumulate(row, RULES[ufunc.__name__]))
+        row[:] = list(itertools.accumulate(row, rule))
     return wrap(values)
 
 

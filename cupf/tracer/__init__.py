@@ -1,31 +1,33 @@
 """Calls a model's methods with symbols, and makes a Program: to filter, to simulate, or for a transition's density."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 from cupf.errors import ModelError
 from cupf.ir.graph import StageGraph
 from cupf.ir.program import STAGES, Program, Signature
-from cupf.symbolic import messages
 from cupf.tracer import stages
-from cupf.tracer.attributes import fingerprints, warn_of_misspelt_settings
+from cupf.tracer.attributes import held_by, notes_of, warn_of_misspelt_settings
+from cupf.tracer.derived import refusals, warn_of_made
+from cupf.tracer.outside.reach import Reach
+from cupf.tracer.purity import Stage, recorded_purely
 from cupf.tracer.recorder import Recorder
 from cupf.tracer.returned import positions_of
 
 
 def trace_filter(model: Any, signature: Signature) -> Program:
-    def record(recorder: Recorder) -> None:
-        assert signature.observed is not None
-        stages.initial(recorder)
-        if recorder.defines("proposal"):
-            recorder.observed, positions = stages.weigh(recorder, signature.observed)
-            stages.guided_transition(recorder, recorder.observed, positions)
-        else:
-            stages.transition(recorder)
-            recorder.observed, _ = stages.weigh(recorder, signature.observed)
-        stages.begin_step(recorder)
+    observed, positions = signature.observed, list[int]()
+    assert observed is not None
 
-    recorder = _recorded_twice(record, model, signature)
+    def weigh(recorder: Recorder) -> None:
+        recorder.observed, positions[:] = stages.weigh(recorder, observed)
+
+    def guide(recorder: Recorder) -> None:
+        assert recorder.observed is not None
+        stages.guided_transition(recorder, recorder.observed, positions)
+
+    guided = callable(getattr(model, "proposal", None))
+    recorder = _recorded(model, signature, *((weigh, guide) if guided else (stages.transition, weigh)))
     for name, *_ in signature.varied:
         if not any(name in graph.attributes for graph in recorder.graphs.values()):
             raise ModelError(
@@ -39,13 +41,10 @@ def trace_filter(model: Any, signature: Signature) -> Program:
 def trace_simulation(model: Any, signature: Signature) -> Program:
     """A particle holds the state and then the observation that is drawn from it. Any proposal is ignored."""
 
-    def record(recorder: Recorder) -> None:
-        stages.initial(recorder)
-        stages.transition(recorder)
+    def draw(recorder: Recorder) -> None:
         recorder.observed = stages.draw_observation(recorder)
-        stages.begin_step(recorder)
 
-    recorder = _recorded_twice(record, model, signature)
+    recorder = _recorded(model, signature, stages.transition, draw)
     assert recorder.observed is not None
     return _program(recorder, n_appended=recorder.observed.size)
 
@@ -55,28 +54,25 @@ def trace_transition_density(model: Any, signature: Signature) -> Program:
 
     The other stages do nothing. Raises NoDensity where there is none.
     """
-
-    def record(recorder: Recorder) -> None:
-        stages.initial(recorder)
-        stages.transition_density(recorder)
-
-    recorder = _recorded_twice(record, model, signature)
-    del recorder.graphs["initial"]  # it was traced only for the layout of the state
+    recorder = _recorded(model, signature, stages.transition_density)
+    del recorder.graphs["initial"], recorder.graphs["begin_step"]  # the first was traced for the layout of the state
     return _program(recorder, n_appended=recorder.layout.size)
 
 
-def _recorded_twice(record: Callable[[Recorder], None], model: Any, signature: Signature) -> Recorder:
-    """The second pass shows whatever the first froze: a draw from elsewhere, or a value kept between calls."""
-    first = Recorder(model, signature, None)
-    record(first)
-    second, before = Recorder(model, signature, first), fingerprints(first.model)
-    record(second)
-    if changed := [name for name, after in fingerprints(first.model).items() if after != before.get(name)]:
-        raise ModelError(f"In {type(model).__name__}: {messages.CHANGING.format(name=changed[0])}")
-    for name, graph in first.graphs.items():
-        if (graph.writes, graph.weight) != (second.graphs[name].writes, second.graphs[name].weight):
-            raise ModelError(f"In {type(model).__name__}.{name}: {messages.NOT_REPEATABLE}")
-    return first
+def _recorded(model: Any, signature: Signature, *each_step: Stage) -> Recorder:
+    """Records `initial` and the stages of a step, with the globals as they were when the model was copied."""
+    notes, varied = notes_of(model), [each.name for each in signature.varied]
+
+    def record(reach: Reach) -> Recorder:
+        new = functools.partial(Recorder, model, signature, refusals(notes, varied))
+        afresh = functools.partial(notes.outside.restored, model, held_by(model))
+        recorder = recorded_purely(new, (stages.initial, *each_step), reach, afresh)
+        stages.begin_step(recorder)
+        recorder.angles = positions_of(recorder.layout, recorder.model.angles, "angles")
+        warn_of_made(model, notes, varied, reach)
+        return recorder
+
+    return notes.outside.run(model, held_by(model), record)
 
 
 def _program(recorder: Recorder, n_appended: int = 0) -> Program:
@@ -89,7 +85,7 @@ def _program(recorder: Recorder, n_appended: int = 0) -> Program:
         n_states=n_states,
         observed=recorder.observed,
         summarised=range(n_states),
-        angles=positions_of(recorder.layout, recorder.model.angles, "angles"),
+        angles=recorder.angles,
         max_dt=recorder.max_dt,
         reads_dt=recorder.reads.dt,
         inputs_read=frozenset(recorder.reads.inputs),

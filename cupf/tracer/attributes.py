@@ -1,12 +1,13 @@
-"""A model's attributes: copying them, showing them to its methods, and telling whether they have changed."""
+"""A model's attributes: copying them and showing them to its methods."""
 
+import contextlib
 import copy
 import functools
-import hashlib
 import inspect
-import pickle
 import types
 import warnings
+from collections.abc import Container
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,29 @@ from cupf.layout import Shape
 from cupf.model import Model
 from cupf.symbolic import messages
 from cupf.symbolic.indexing import SEQUENCES, Table
-from cupf.symbolic.symbols import Symbol
 from cupf.tracer.errors import Refused
-from cupf.tracer.outside_draws import GENERATORS
+from cupf.tracer.outside import Outside
+from cupf.tracer.outside.contents import GENERATORS, contents
+from cupf.tracer.outside.generators import generators_kept
 
 # Their objects are copied whole: compiled code inside them expects plain arrays.
 _FOREIGN = ("numpy", "scipy", "pandas", "cupy")
 _NEAR_MISSES = {"maxdt": "max_dt", "accumulator": "accumulators", "accumvars": "accumulators"}
+_NOTES = "__cupf_notes"
+
+
+@dataclass
+class Notes:
+    """What a snapshot holds beside the model's attributes. It goes wherever the snapshot is copied or sent."""
+
+    outside: Outside
+    stale: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the varied attributes that each one follows
+    settled: set[str] = field(default_factory=set)  # varied attributes whose followers are known, or were warned of
+
+
+def notes_of(model: Any) -> Notes:
+    """Those of a model that is no snapshot are made now."""
+    return vars(model).get(_NOTES) or Notes(Outside(model, held_by(model), {}))
 
 
 def public_attributes(model: Any) -> dict[str, Any]:
@@ -30,12 +47,10 @@ def public_attributes(model: Any) -> dict[str, Any]:
 
 
 def held_by(model: Any) -> dict[str, Any]:
-    """The values that an object holds, its class's included. Methods, properties and their caches are left out."""
-    found = dict(getattr(model, "__dict__", {}))
+    """The values that an object holds, its class's included. Methods and properties are left out."""
+    found = {name: value for name, value in getattr(model, "__dict__", {}).items() if name != _NOTES}
     for name, value in _members(model).items():
-        if isinstance(value, functools.cached_property):
-            found.pop(name, None)
-        elif isinstance(value, types.MemberDescriptorType):
+        if isinstance(value, types.MemberDescriptorType):
             found |= {name: getattr(model, name)} if hasattr(model, name) else {}
         elif not hasattr(type(value), "__get__"):
             found.setdefault(name, value)
@@ -48,15 +63,38 @@ def _members(model: Any) -> dict[str, Any]:
 
 
 def snapshot(model: Any) -> Any:
-    """A copy that later changes to the model, or to its class's attributes, do not reach."""
+    """A copy that later changes to the model, to its class's attributes or to the globals it reads do not reach."""
     if inspect.isclass(model) and issubclass(model, Model):
         raise TypeError(f"model is the class {model.__name__}. Pass an instance of it: {model.__name__}(...).")
     if not isinstance(model, Model):
         raise TypeError(f"model is a {type(model).__name__}. Pass an instance of a subclass of cupf.Model.")
-    return _copied(model, {})
+    memo: dict[int, Any] = {}
+    clone, notes = copied(model, memo), vars(model).get(_NOTES)
+    if notes is None:
+        _forget_caches(clone)
+        arrays = {key: value for key, value in memo.items() if isinstance(value, np.ndarray)}
+        notes = Notes(Outside(clone, held_by(clone), arrays))
+    vars(clone)[_NOTES] = copy.deepcopy(notes)
+    return clone
 
 
-def _copied(model: Any, memo: dict[int, Any]) -> Any:
+def _forget_caches(model: Any) -> None:
+    """A value that a cached property would give anyway is its cache. Any other was assigned, and stays."""
+    for name in [name for name in _cached_properties(model) if name in vars(model)]:
+        trial = copied(model, {})
+        held = vars(trial).pop(name)
+        # It may have been assigned because the property would fail.
+        with contextlib.suppress(Exception), generators_kept(trial, name):
+            if len({contents(each, trial).checksum for each in (held, getattr(trial, name))}) == 1:
+                del vars(model)[name]
+
+
+def _cached_properties(model: Any) -> list[str]:
+    return [name for name, member in _members(model).items() if isinstance(member, functools.cached_property)]
+
+
+def copied(model: Any, memo: dict[int, Any]) -> Any:
+    """Of the attributes alone, without a snapshot's notes."""
     clone = memo[id(model)] = object.__new__(type(model))
     for name, value in held_by(model).items():
         try:
@@ -72,7 +110,7 @@ def stand_in(model: Any) -> Any:
     """The copy whose methods are called. Traced values can index its arrays and lists, and its generators refuse."""
     memo: dict[int, Any] = {}
     _replace(model, memo, set())
-    return _copied(model, memo)
+    return copied(model, memo)
 
 
 def _replace(value: Any, memo: dict[int, Any], seen: set[int]) -> None:
@@ -96,13 +134,13 @@ def _replace(value: Any, memo: dict[int, Any], seen: set[int]) -> None:
         memo[id(value)] = SEQUENCES[type(value)](memo.get(id(part), part) for part in value)
 
 
-def show(model: Any, values: dict[str, Any]) -> None:
-    """Gives a stand-in's attributes these values, and forgets what was cached from earlier ones."""
+def show(model: Any, values: dict[str, Any], kept: Container[str]) -> None:
+    """Gives a copy's attributes these values. Its cached properties are forgotten, except those in `kept`."""
+    for name in _cached_properties(model) if values else ():
+        if name not in kept:
+            vars(model).pop(name, None)
     for name, value in values.items():
         object.__setattr__(model, name, value)
-    for name, member in _members(model).items() if values else ():
-        if isinstance(member, functools.cached_property):
-            vars(model).pop(name, None)
 
 
 def attribute_shape(model: Any, name: Any) -> Shape:
@@ -131,32 +169,3 @@ def _numeric_shape(value: Any) -> Shape | None:
     except (TypeError, ValueError):
         return None
     return array.shape if array.dtype.kind in "biuf" and array.size else None
-
-
-def fingerprints(model: Any) -> dict[str, bytes | None]:
-    """Of each attribute. None for one that cannot be read, such as a lock or an open file."""
-    return {name: _Digest(model).of(value) for name, value in held_by(model).items()}
-
-
-class _Digest(pickle.Pickler):
-    def __init__(self, model: Any) -> None:
-        self.model, self.hash = model, hashlib.sha256()
-        super().__init__(types.SimpleNamespace(write=self.hash.update), protocol=5)
-
-    def of(self, value: Any) -> bytes | None:
-        try:
-            self.dump(value)
-        except Exception:
-            return None
-        return self.hash.digest()
-
-    def persistent_id(self, part: Any) -> Any:
-        """A function counts by what it has captured."""
-        if isinstance(part, types.FunctionType):
-            cells = [cell.cell_contents for cell in part.__closure__ or ()]
-            # A copy of the model shares its functions, so one that captured `self` goes on reading the original.
-            names = part.__code__.co_names if any(cell is self.model for cell in cells) else ()
-            return [cells, part.__defaults__, [getattr(self.model, name, None) for name in names]]
-        if type(part) in SEQUENCES.values():
-            return list(part)
-        return 0 if part is self.model or isinstance(part, type | types.ModuleType | Symbol | Refused) else None

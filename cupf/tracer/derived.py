@@ -1,101 +1,145 @@
-"""Finds the attributes that a model's constructor works out from one which is to be varied or fitted.
+"""What a constructor works out from an attribute keeps its old value when that attribute is varied or fitted.
 
-They would keep their old values. To tell, the constructor is run again, on a copy, with that attribute nudged.
+A dataclass is rebuilt with the values in use, which shows what follows them. No other constructor is ever run, since
+its arguments are not known: its model gets a warning.
 """
 
 import contextlib
-import inspect
-import pickle
-import random
-import types
-from collections.abc import Iterable, Iterator
+import dataclasses
+import warnings
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from cupf.model import Model
+from cupf.symbolic import messages
 from cupf.symbolic.indexing import like
-from cupf.tracer.attributes import fingerprints, held_by, show, snapshot
+from cupf.tracer.attributes import Notes, copied, held_by, notes_of, show
+from cupf.tracer.constructors import can_rebuild, made, reworked, touched
+from cupf.tracer.outside.contents import contents
+from cupf.tracer.outside.generators import generators_kept
+from cupf.tracer.outside.reach import Reach
 
-_NUDGES = (0.125, 1e-9)  # the second is for a constructor that refuses the first
-_ANY_NUMBER = 0.625  # for an argument that the model did not keep
+_MOST_ROWS = 8
 
 
-def derived_from(model: Any, names: Iterable[str]) -> dict[str, str]:
-    """Each such attribute that is not itself among `names`, and its source."""
-    held = held_by(model)
-    sources = [name for name in names if name in held]
-    if not sources:
-        return {}
-    with _global_generators_kept():
-        found = {derived: source for source in sources for derived in _following(model, source)}
-    return {name: source for name, source in found.items() if name in held and name not in (*sources, *vars(Model))}
+def note_values(model: Any, values: dict[str, np.ndarray], *, final: bool = True) -> None:
+    """Finds what follows these attributes of a snapshot, given a row of values for each filter.
+
+    Reading such a follower is then refused. A fit's starts are not `final`: they count only if they differ from the
+    model's values, and the fit calls `warn_of_followers` at its end.
+    """
+    notes = notes_of(model)
+    if values.keys() <= notes.settled or not can_rebuild(model, values):
+        return
+
+    def note(methods: Reach) -> None:
+        suspects = list(filter(methods.uses, touched(model, values)))
+        followers = _followers(model, suspects, _some_rows(model, values))
+        notes.stale |= dict.fromkeys(followers or (), tuple(values))
+        # A field that stood in for None is passed on as it is, so rebuilding cannot show where it came from.
+        optional = {field.name for field in dataclasses.fields(model) if field.default is None}
+        if followers is not None and optional.isdisjoint(reworked(model, values).intersection(suspects)):
+            same = [name for name in values if np.all(values[name] == np.asarray(getattr(model, name)))]
+            notes.settled.update(name for name in values if final or not suspects or name not in same)
+
+    notes.outside.run(model, held_by(model), note)
+
+
+def warn_of_followers(model: Any, values: dict[str, np.ndarray]) -> None:
+    """Of what follows the values that a fit has reached, though it was the same at all its starts."""
+    notes = notes_of(model)
+
+    def warn(methods: Reach) -> None:
+        # What was found at the start is never read, or it would have been refused.
+        suspects = [name for name in touched(model, values) if methods.uses(name) and name not in notes.stale]
+        for name in _followers(model, suspects, _some_rows(model, values)) or ():
+            message = messages.DERIVED.format(name=name, source=_either(values))
+            warnings.warn(f"This fit is wrong. {message}", RuntimeWarning, stacklevel=2)
+
+    if can_rebuild(model, values) and all(map(len, values.values())):
+        notes.outside.run(model, held_by(model), warn)
+
+
+def refusals(notes: Notes, varied: Collection[str]) -> dict[str, str]:
+    """What reading each stale attribute raises."""
+    return {
+        name: messages.DERIVED.format(name=name, source=_either(sources))
+        for name, sources in notes.stale.items()
+        if name not in varied and any(source in varied for source in sources)
+    }
+
+
+def warn_of_made(model: Any, notes: Notes, varied: Collection[str], methods: Reach) -> None:
+    """Once, of the attributes that the methods read, and that the constructor made and was not given."""
+    if sources := [name for name in varied if name not in notes.settled]:
+        if read := ", ".join(map(repr, filter(methods.uses, made(model, varied)))):
+            message = messages.MADE.format(model=type(model).__name__, names=read, sources=_either(sources))
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        notes.settled.update(sources)
 
 
 def with_values(model: Any, values: dict[str, Any]) -> Any:
-    """A copy with these attributes changed, and those that the constructor works out from them."""
+    """A copy with these attributes changed. In a dataclass, what the constructor works out from them follows."""
     values = {name: like(getattr(model, name), value) for name, value in values.items()}
-    changed, derived = snapshot(model), derived_from(model, values)
-    if derived:
-        with _global_generators_kept():
-            old, new = _constructed(model, {name: getattr(model, name) for name in values}), _constructed(model, values)
-        # Only where the constructor, as it is run here, gives what the model holds.
-        rebuilt = fingerprints(old).items() & fingerprints(model).items()
-        values = values | {name: getattr(new, name) for name, _ in rebuilt if name in derived and hasattr(new, name)}
-    show(changed, values)
+    changed, notes = copied(model, {}), notes_of(model)
+
+    def followers(methods: Reach) -> dict[str, Any]:
+        if can_rebuild(model, values) and (suspects := touched(model, values)):
+            new, old = _rebuilt(model, values), _rebuilt(model, {})
+            if new is not None and old is not None:
+                # Only where the constructor, as it is run here, gives what the model holds.
+                same = [name for name in suspects if _checksum(old, name) == _checksum(model, name)]
+                return {name: getattr(new, name) for name in same if hasattr(new, name)}
+        warn_of_made(model, notes, values, methods)
+        return {}
+
+    show(changed, notes.outside.run(model, held_by(model), followers) | values, held_by(model))
     return changed
 
 
-def _following(model: Any, source: str) -> list[str]:
-    def contents(value: Any) -> dict[str, bytes | None]:
-        return fingerprints(_constructed(model, {source: value}))
-
-    value = getattr(model, source)
-    before = contents(value)
-    after = next(filter(None, (contents(_nudged(value, size)) for size in _NUDGES)), {})
-    changed = [name for name in before if name != source and after.get(name, before[name]) != before[name]]
-    again = contents(value) if changed else {}
-    return [name for name in changed if again.get(name) == before[name]]  # and not by chance or by the clock
+def _either(names: Collection[str]) -> str:
+    return " or ".join(map(repr, names))
 
 
-def _nudged(value: Any, size: float) -> Any:
-    """Elements change by different factors, but a covariance stays one."""
-    array = np.asarray(value)
-    if array.dtype.kind != "f" and size == _NUDGES[0]:
-        result = ~array if array.dtype == bool else array + 1
-    else:
-        factors = (1 - size) * np.prod(1 - size / (2 + np.indices(array.shape)), axis=0)
-        result = (array + size * (array == 0)) * factors
-    return like(value, result) if np.ndim(value) else result.item()
+def _followers(model: Any, suspects: list[str], rows: list[dict[str, Any]]) -> list[str] | None:
+    """The suspects that change with the rows. None if the constructor refuses them all."""
+    if not suspects:
+        return []
+
+    def checksums(row: dict[str, Any]) -> dict[str, int]:
+        rebuilt = _rebuilt(model, row)
+        return {} if rebuilt is None else {name: _checksum(rebuilt, name) for name in suspects}
+
+    # The model's own values come last, so that whatever the constructor writes is left as it was.
+    before, *others, after = map(checksums, ({}, *rows, {}))
+    if not (before and after and any(others)):
+        return None
+    steady = [name for name in suspects if before[name] == after[name]]  # the rest change by chance or by the clock
+    return [name for name in steady if any(other[name] != after[name] for other in others if other)]
 
 
-def _constructed(model: Any, pinned: dict[str, Any]) -> Any:
-    """A new model with these values, whatever its constructor assigns to them. Empty if the constructor refuses."""
-    cls, held = type(model), held_by(snapshot(model)) | pinned
-    members = {name: _pin(value) for name, value in pinned.items()}
-    try:
-        made: Any = object.__new__(type(cls.__name__, (cls,), members))
-        arguments = {
-            each.name: held.get(each.name, _ANY_NUMBER if each.default is each.empty else each.default)
-            for each in inspect.signature(made.__init__).parameters.values()
-            if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-        }
-        with np.errstate(all="ignore"):
-            made.__init__(**arguments)
-    except Exception:  # the user's constructor may refuse in any way
-        return types.SimpleNamespace()
-    return made
+def _some_rows(model: Any, values: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+    """The first few, and those with each attribute's least and greatest number."""
+    flat = [rows.reshape(len(rows), -1) for rows in values.values()]
+    ends = [end for rows in flat for end in (rows.min(axis=1).argmin(), rows.max(axis=1).argmax())]
+    chosen = sorted({*range(min(len(flat[0]), _MOST_ROWS)), *ends})
+    return [{name: _as_given(getattr(model, name), rows[k]) for name, rows in values.items()} for k in chosen]
 
 
-def _pin(value: Any) -> property:
-    return property(lambda _: value, lambda *_: None)
+def _as_given(old: Any, new: np.ndarray) -> Any:
+    """Values are varied as floats, but a constructor may need the integers that they were."""
+    kind = np.asarray(old).dtype
+    whole = kind.kind in "biu" and np.isfinite(new).all() and np.array_equal(new, new.astype(kind))
+    return like(old, new.astype(kind) if whole else new.copy())
 
 
-@contextlib.contextmanager
-def _global_generators_kept() -> Iterator[None]:
-    """A constructor may draw from them."""
-    before = np.random.get_state(legacy=False), random.getstate()
-    yield
-    if pickle.dumps(before) != pickle.dumps((np.random.get_state(legacy=False), random.getstate())):
-        np.random.set_state(before[0])
-        random.setstate(before[1])
+def _rebuilt(model: Any, values: dict[str, Any]) -> Any:
+    """None if the constructor refuses, which it may do in any way."""
+    with contextlib.suppress(Exception), generators_kept(model, "__post_init__"), np.errstate(all="ignore"):
+        return dataclasses.replace(copied(model, {}), **values)
+    return None
+
+
+def _checksum(model: Any, name: str) -> int:
+    return contents(getattr(model, name, None), model, closures=True).checksum

@@ -41,7 +41,7 @@ for _name in (*_BINARY.split(), *(f"r{name}" for name in _BINARY.split()), *_OTH
 
 
 def is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES) or file.endswith(".pyx")
+    return file.startswith((*_LIBRARIES, "<frozen")) or file.endswith(".pyx") or "site-packages" in file
 
 
 def located(error: Exception, method: Callable[..., Any], title: str) -> ModelError:

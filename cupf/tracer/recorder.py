@@ -10,14 +10,12 @@ from cupf.errors import ModelError, ObservationShapeError
 from cupf.ir.graph import PARTICLE, StageGraph, Tables
 from cupf.ir.program import Signature
 from cupf.layout import Layout
-from cupf.symbolic import messages
+from cupf.symbolic import messages, views
 from cupf.symbolic.context import Trace, active, recording
 from cupf.symbolic.indexing import like
 from cupf.symbolic.symbols import Symbol, array_of, leaf, symbols_of, wrap
 from cupf.tracer import attributes
-from cupf.tracer.derived import derived_from
-from cupf.tracer.errors import Refused, located, shown
-from cupf.tracer.outside_draws import outside_draw
+from cupf.tracer.errors import Refused, located
 from cupf.tracer.returned import Returned, shaped
 from cupf.tracer.step import Reads, Step
 
@@ -34,15 +32,18 @@ class Recorder:
 
     layout: Layout  # of the state; known after `initial`
 
-    def __init__(self, model: Any, signature: Signature, earlier: "Recorder | None") -> None:
-        self.model: Any = earlier.model if earlier else _stand_in(model, [each.name for each in signature.varied])
+    def __init__(self, model: Any, signature: Signature, stale: dict[str, str], earlier: "Recorder | None") -> None:
+        self.model: Any = earlier.model if earlier else _stand_in(model, stale)
+        self.given: dict[str, Any] = earlier.given if earlier else attributes.held_by(self.model)
         self.tables: Tables = earlier.tables if earlier else Tables()
         self.max_dt = _max_dt(model)
+        self.method = ""  # the one that was called last
         self.signature, self.earlier = signature, earlier
         self.graphs: dict[str, StageGraph] = {}
         self.reads = Reads()
         self.flags: list[int] = []  # the positions in the state that `initial` filled with booleans
         self.observed: Layout | None = None
+        self.angles: tuple[int, ...] = ()
 
     def defines(self, method: str) -> bool:
         return callable(getattr(self.model, method, None))
@@ -55,16 +56,23 @@ class Recorder:
             shown = self._show_varied()
             trace.used.clear()
             yield stage
-        stage.attributes = {attribute for attribute, indices in shown.items() if indices & trace.used}
+            stage.attributes = {attribute for attribute, indices in shown.items() if trace.used.intersection(indices)}
+            for attribute, indices in shown.items():
+                if _nodes_of(getattr(self.model, attribute)) != indices:
+                    raise ModelError(f"In {self.title}: {messages.CHANGING.format(name=attribute)}")
 
-    def _show_varied(self) -> dict[str, set[int]]:
+    @property
+    def title(self) -> str:
+        return f"{type(self.model).__name__}.{self.method}"
+
+    def _show_varied(self) -> dict[str, list[int]]:
         """Gives the model traced values for its varied attributes, and returns the nodes of each."""
-        held, varied = attributes.held_by(self.model), self.signature.varied
+        held, varied = self.given, self.signature.varied
         leaves = {each.name: [Symbol(active(), active().add(node)) for node in each.leaves()] for each in varied}
         values = {each.name: wrap(array_of(leaves[each.name], each.shape)) for each in varied}
         values |= {each.name: each.transform(values[each.name]) for each in varied if each.transform}
-        attributes.show(self.model, {name: like(held[name], value) for name, value in values.items()})
-        return {name: {each.index for each in symbols_of(value).flat} for name, value in values.items()}
+        attributes.show(self.model, {name: like(held[name], value) for name, value in values.items()}, held)
+        return {name: _nodes_of(value) for name, value in values.items()}
 
     def state(self, start: int = 0) -> list[Symbol]:
         """As many of the particle's values as the model's state has, from `start` on."""
@@ -80,18 +88,17 @@ class Recorder:
         """Whatever goes wrong inside is shown at the user's line, or else at the method's first."""
         if not self.defines(method):
             raise ModelError(f"{type(self.model).__name__} has no method {method!r}. Define {_FORMS[method]}.")
-        function, title = getattr(self.model, method), f"{type(self.model).__name__}.{method}"
-        if self.earlier is None and (place := outside_draw(function)):
-            raise ModelError(shown(title, place, messages.GLOBAL_DRAW))
+        function, self.method = getattr(self.model, method), method
         try:
             yield
         except (ObservationShapeError, MemoryError):
             raise
         except Exception as error:
-            raise located(error, function, title) from error
+            raise located(error, function, self.title) from error
 
     def call(self, method: str, *arguments: Any) -> Any:
         result = getattr(self.model, method)(*arguments, Step(dict(self.signature.inputs), self.reads))
+        views.require_current()
         if refusal := active().refusal:  # the model's own `except` caught it, and went another way
             raise refusal
         return result
@@ -107,11 +114,15 @@ def _max_dt(model: Any) -> float | None:
     return None if max_dt is None else float(max_dt)
 
 
-def _stand_in(model: Any, traced: list[str]) -> Any:
+def _stand_in(model: Any, stale: dict[str, str]) -> Any:
     copy = attributes.stand_in(model)
-    for name, source in derived_from(model, traced).items():
-        attributes.show(copy, {name: Refused(messages.DERIVED.format(name=name, source=source))})
+    for name, message in stale.items():
+        object.__setattr__(copy, name, Refused(message))
     return copy
+
+
+def _nodes_of(value: Any) -> list[int]:
+    return [each.index for each in symbols_of(value).flat]
 
 
 def write(stage: StageGraph, values: list[Symbol], start: int = 0) -> None:

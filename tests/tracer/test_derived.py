@@ -2,7 +2,8 @@
 
 import math
 import random
-from dataclasses import dataclass, field
+import warnings
+from dataclasses import InitVar, dataclass, field
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from scipy import stats
 
 import cupf
 from cupf.distributions import MultivariateNormal, Normal
+from cupf.tracer.derived import with_values
 
 
 class Walk(cupf.Model):
@@ -60,6 +62,44 @@ class WithoutArguments(Walk):
         self.derived = self.q**2
 
 
+class SameName(Walk):
+    def __init__(self, q, derived):
+        self.q, self.derived = q, q * derived
+
+
+class Given(Walk):
+    def __init__(self, q, derived):
+        self.q, self.derived, self.unread = q, np.asarray(derived), 2 * q
+
+
+@dataclass
+class InPlace(Walk):
+    q: float = 0.5
+    derived: np.ndarray = field(default_factory=lambda: np.zeros(()))
+
+    def __post_init__(self):
+        self.derived[...] = self.q
+
+
+@dataclass
+class WithInitVar(Walk):
+    q: float = 0.5
+    gap: InitVar[float] = 2.0
+
+    def __post_init__(self, gap):
+        self.derived = self.q * gap
+
+
+@dataclass
+class Optional(Walk):
+    q: float = 0.5
+    derived: float = None
+
+    def __post_init__(self):
+        if self.derived is None:
+            self.derived = 2 * self.q
+
+
 def called(self, x):
     return self.derived(x)
 
@@ -80,10 +120,19 @@ STALE = {
     "dict": deriving(lambda self: {"rate": self.q}, lambda self, x: x * self.derived["rate"]),
     "closure": deriving(lambda self: (lambda q: lambda x: q * x)(self.q), called),
     "closure on self": deriving(lambda self: lambda x: self.q * x, called),
+    "plain number": deriving(lambda self: math.exp(self.q)),
+    "in place": InPlace(),
+}
+UNKNOWN = {
     "argument": FromArgument(0.5, 2.0),
     "no arguments": WithoutArguments(),
+    "same name": SameName(0.5, 2.0),
+    "InitVar": WithInitVar(),
+    "None by default": Optional(),
 }
 SOUND = {
+    "given": Given(0.5, 2.0),
+    "checked": deriving(lambda self: 2.0 if math.sqrt(self.q) > 0 else None),
     "unread": deriving(lambda self: f"q is {self.q}", lambda self, x: x),
     "shape": deriving(lambda self: len(self.q), q=np.ones(2)),
     "random": deriving(lambda self: np.random.random() + random.random()),
@@ -99,14 +148,30 @@ def run(model, **vary):
 
 @pytest.mark.parametrize("name", STALE)
 def test_reading_it_is_an_error(name):
+    q = STALE[name].q
+    other = {"branch": 0.25, "normalised": [1, 2], "factor": np.eye(2)}.get(name, q + 1)
     with pytest.raises(cupf.ModelError, match="'derived' is worked out from 'q'.*property"):
-        run(STALE[name])
+        run(STALE[name], q=[q] * 20 + [other])
+
+
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_a_constructor_that_cannot_be_run_again_is_warned_of_once(name):
+    with pytest.warns(RuntimeWarning, match="sets 'derived'.*'q' is varied.*property") as told:
+        run(UNKNOWN[name], q=[0.25, 0.5])
+    assert len(told) == 1
+
+
+def test_its_copy_with_other_values_is_warned_of_too():
+    with pytest.warns(RuntimeWarning, match="sets 'derived'"):
+        assert vars(with_values(UNKNOWN["argument"], {"q": 0.25})) == {"q": 0.25, "derived": math.exp(-1)}
 
 
 @pytest.mark.parametrize("name", SOUND)
 def test_what_does_not_follow_or_is_not_read_is_no_error(name):
     before = np.random.get_state()[1:3], random.getstate()
-    result = run(SOUND[name])
+    with warnings.catch_warnings(action="error"):
+        result = run(SOUND[name])
+        run(SOUND[name], q=[SOUND[name].q / 2])
     assert np.array_equal(np.random.get_state()[1], before[0][0]) and np.random.get_state()[2] == before[0][1]
     assert random.getstate() == before[1]
     plain = cupf.ParticleFilter(SOUND[name], 10, batch=2, seed=1, device="cpu").run([0.1, 0.2])
@@ -129,3 +194,46 @@ def test_the_fitted_model_has_them_worked_out_anew():
     model = deriving(lambda self: self.q**2, lambda self, x: x, frozen=True)
     fitted = cupf.if2(model, [0.1], {"q": (0, 1)}, 10, starts=2, iterations=2, seed=1, device="cpu").model
     assert type(fitted) is type(model) and fitted.derived == fitted.q**2 != model.derived == 0.25
+
+
+def test_a_fit_that_reaches_another_value_than_its_starts_says_so():
+    model = deriving(lambda self: 1.0 + (self.q > 2), q=1.0)
+    options = {"init": {"q": [1.5, 1.9]}, "iterations": 10, "rw_sd": 0.3, "seed": 1, "device": "cpu"}
+    with pytest.warns(RuntimeWarning, match="fit is wrong. 'derived' is worked out from 'q'"):
+        cupf.if2(model, [9.0], {"q": (0, np.inf)}, 200, **options)
+
+
+@pytest.mark.filterwarnings("ignore:The constructor of")
+@pytest.mark.parametrize("kind", ["class", "dataclass", "InitVar"])
+def test_no_file_changes(kind, tmp_path):
+    seen = []
+
+    def write(self, out):
+        seen.append(self.q)
+        (tmp_path / out).write_text(f"q is {self.q}")
+        self.derived = 2.0
+
+    class Plain(Walk):
+        def __init__(self, q, out="run.txt"):
+            self.q = q
+            write(self, out)
+
+    @dataclass
+    class Data(Walk):
+        q: float
+        out: str = "run.txt"
+
+        def __post_init__(self):
+            write(self, self.out)
+
+    @dataclass
+    class Passed(Walk):
+        q: float
+        out: InitVar[str] = "run.txt"
+        __post_init__ = write
+
+    model = {"class": Plain, "dataclass": Data, "InitVar": Passed}[kind](0.5, "mine.txt")
+    run(model, q=[0.25, 0.75])
+    assert with_values(model, {"q": 0.25}).q == 0.25
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"mine.txt": "q is 0.5"}
+    assert set(seen) == ({0.25, 0.5, 0.75} if kind == "dataclass" else {0.5})

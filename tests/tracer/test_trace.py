@@ -65,6 +65,7 @@ class Cached(Drift):
         return self.doubled * self.curve(self.library.sqrt(1.5625))
 
 
+@pytest.mark.filterwarnings("ignore:The constructor of Cached")
 @pytest.mark.parametrize("make", [lambda: Frozen(0.5), Cached])
 def test_attributes_of_any_kind_are_read_and_varied_and_left_alone(make):
     model = make()

@@ -1,0 +1,73 @@
+"""NumPy's dtypes on traced values. All are held in the filter's dtype, so a cast changes only the number."""
+
+from typing import Any
+
+import numpy as np
+
+from cupf.errors import ModelError
+from cupf.ir.graph import BOOLEAN, REAL
+from cupf.symbolic import messages
+from cupf.symbolic.context import refuse
+from cupf.symbolic.symbols import (
+    BOOL,
+    FLOAT,
+    HANDLERS,
+    INT,
+    Symbol,
+    Traced,
+    convert,
+    each,
+    lift,
+    operate,
+    rank_of,
+    symbols_of,
+)  # fmt: skip
+
+DTYPES = {BOOL: bool, INT: int, FLOAT: float}
+_RANKS = {"b": BOOL, "i": INT, "u": INT, "f": FLOAT, "O": FLOAT}
+
+
+def cast(value: Symbol, rank: int) -> Symbol:
+    if rank == INT and value.rank == FLOAT:
+        return operate("trunc", value).ranked(INT)
+    return convert(value, BOOLEAN if rank == BOOL else REAL).ranked(rank)
+
+
+def astype(a: Any, dtype: Any, order: str = "K", casting: str = "unsafe", subok: bool = True, copy: bool = True) -> Any:
+    dtype, old = np.dtype(dtype), rank_of(symbols_of(a).flat)
+    rank = _RANKS.get(dtype.kind)
+    if rank is None or dtype == np.float16:
+        refuse(messages.KEYWORD.format(name="A cast", keyword=f"dtype={dtype}"))
+    if rank < old and casting != "unsafe":
+        raise ModelError(f"{DTYPES[old].__name__} cannot be cast to {dtype} with casting={casting!r}. Use .astype.")
+    if not copy and isinstance(a, Traced) and dtype == DTYPES[old]:
+        return in_order(a, order)
+    result = each(lambda value: cast(value, rank), a)
+    if rank == INT and dtype.itemsize < 4:  # these wrap round
+        least, count = int(np.iinfo(dtype).min), 256**dtype.itemsize
+        result = (result - least) % count + least
+    return in_order(result, order)
+
+
+def in_order(a: Any, order: Any) -> Any:
+    """Laid out in memory as `order` asks."""
+    return np.asanyarray(a, order=order) if isinstance(a, np.ndarray) else a
+
+
+def for_array(array: Traced, value: Any) -> np.ndarray:
+    """The value as Symbols that the array can hold."""
+    rank, values = rank_of(array.checked().flat), symbols_of(value)
+    return symbols_of(each(lambda x: cast(x, rank) if x.rank > rank else x.ranked(rank), values))
+
+
+def promote(array: np.ndarray, rank: int) -> None:
+    """Lets an array of integers take the floats of `a += 0.5` whole. NumPy would refuse them."""
+    if rank > rank_of(array.flat):
+        array.view(Traced).highest[0] = FLOAT
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        plain = array.view(np.ndarray)
+        plain.flat = [lift(element).ranked(rank) for element in plain.flat]
+
+
+HANDLERS["astype"] = astype

@@ -1,0 +1,79 @@
+"""What a value holds: a checksum that tells whether it has changed, and the code and generators inside it."""
+
+import contextlib
+import functools
+import io
+import pickle
+import random
+import threading
+import types
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cupf.symbolic.indexing import SEQUENCES
+from cupf.symbolic.symbols import Symbol
+from cupf.tracer.errors import Refused
+
+GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event, threading.Barrier)
+_SHARED = (type, types.ModuleType, functools._lru_cache_wrapper, io.IOBase, *_LOCKS, *GENERATORS)
+_PLAIN = (float, int, str, bool, type(None))
+_FOLD = 4093  # a prime, so that moving a table's rows or columns changes the sums
+
+
+class Contents(NamedTuple):
+    checksum: int
+    shared: list[Any]  # what a copy shares with the value: functions, classes, modules, generators, files and locks
+
+
+def contents(value: Any, model: Any = None, *, arrays: bool = True, closures: bool = False) -> Contents:
+    """`model` itself is left out. So are the numbers in arrays without `arrays`, and closures without `closures`."""
+    if type(value) in _PLAIN:
+        return Contents(zlib.crc32(pickle.dumps(value)), [])
+    reader = _Reader(model, arrays, closures)
+    with contextlib.suppress(Exception):  # what cannot be pickled counts as far as it could be read
+        reader.dump(value)
+    return Contents(zlib.crc32(reader.file.getvalue()), list(reader.shared.values()))
+
+
+class _Reader(pickle.Pickler):
+    def __init__(self, model: Any, arrays: bool, closures: bool) -> None:
+        self.model, self.arrays, self.closures, self.file = model, arrays, closures, io.BytesIO()
+        self.shared: dict[int, Any] = {}
+        super().__init__(self.file, protocol=5)
+
+    def persistent_id(self, part: Any) -> Any:
+        kind = type(part)
+        if kind in _PLAIN:
+            return None
+        if part is self.model or kind is Symbol or issubclass(kind, Refused):
+            return 0
+        if kind is types.FunctionType:
+            known, self.shared[id(part)] = id(part) in self.shared, part
+            return [id(part.__code__), self._captured(part) if self.closures and not known else None]
+        if issubclass(kind, _SHARED) or (kind is np.memmap and part.mode == "r"):
+            self.shared[id(part)] = part
+            return 0
+        if issubclass(kind, np.ndarray) and not part.dtype.hasobject and not issubclass(kind, np.ma.MaskedArray):
+            return f"{part.shape} {part.dtype.str} {_checksum(part) if self.arrays else 0}"
+        return list(part) if kind in SEQUENCES.values() else None
+
+    def _captured(self, function: Any) -> list[Any]:
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+        # A copy of the model shares its functions, so one that captured `self` goes on reading the original.
+        names = function.__code__.co_names if any(cell is self.model for cell in cells) else ()
+        return [cells, function.__defaults__, [getattr(self.model, name, None) for name in names]]
+
+
+def _checksum(array: np.ndarray) -> int:
+    """A large array is first added up in columns of words, which goes at the speed of memory."""
+    data = np.asarray(array).ravel("K").view(np.uint8)
+    folded = data.size - data.size % (8 * _FOLD)
+    if not folded:
+        return zlib.crc32(data)
+    words = data[:folded].view(np.uint32).reshape(-1, 2 * _FOLD)
+    # Each row has an odd weight of its own, or else two changes of sign would cancel.
+    weights = np.arange(1, 2 * len(words), 2, dtype=np.uint64)
+    return zlib.crc32(data[folded:], zlib.crc32(np.einsum("i,ij->j", weights, words)))
