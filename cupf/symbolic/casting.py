@@ -17,7 +17,6 @@ from cupf.symbolic.symbols import (
     Traced,
     convert,
     each,
-    lift,
     operate,
     rank_of,
     symbols_of,
@@ -67,7 +66,7 @@ def promote(array: np.ndarray, rank: int) -> None:
         while isinstance(array.base, np.ndarray):
             array = array.base
         plain = array.view(np.ndarray)
-        plain.flat = [lift(element).ranked(rank) for element in plain.flat]
+        plain[...] = each(lambda element: element.ranked(rank), plain)
 
 
 HANDLERS["astype"] = astype

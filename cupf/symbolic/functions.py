@@ -22,6 +22,7 @@ from cupf.symbolic.symbols import (
     operate,
     rank_of,
     require_size,
+    size_of,
     symbols_of,
     traced,
     wrap,
@@ -42,14 +43,10 @@ _SIZES: dict[Any, Any] = {
     np.tile: lambda A, reps: np.size(A) * math.prod(np.atleast_1d(reps).tolist()),
     np.diag: lambda v, k=0: (len(v) + abs(k)) ** 2 if np.ndim(v) == 1 else 0,
     **dict.fromkeys(
-        (np.stack, np.concatenate, np.hstack, np.vstack, np.column_stack), lambda *parts, **_: _size(parts[:1])
+        (np.stack, np.concatenate, np.hstack, np.vstack, np.column_stack), lambda *parts, **_: size_of(parts[:1])
     ),
-    **dict.fromkeys((np.block, np.append), lambda *parts, **named: _size([*parts, *named.values()])),
+    **dict.fromkeys((np.block, np.append), lambda *parts, **named: size_of([*parts, *named.values()])),
 }
-
-
-def _size(parts: Any) -> int:
-    return sum(map(_size, parts)) if isinstance(parts, list | tuple) else getattr(parts, "size", 1)
 
 
 def _left_to_numpy(function: Any, *args: Any, **kwargs: Any) -> Any:

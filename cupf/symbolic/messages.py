@@ -1,5 +1,9 @@
 """What a model may not do, and what to write instead."""
 
+from typing import Any
+
+import numpy as np
+
 BRANCH = (
     "A traced value differs from particle to particle or step to step, so Python cannot branch on it. "
     "Write np.where(condition, a, b) for `if`, & | ~ for `and`, `or` and `not`, np.maximum and np.minimum for max "
@@ -86,3 +90,16 @@ MASK = (
     "A traced boolean cannot select elements, since their number would vary. Write np.where(condition, a, b), "
     "or, if these are positions, index with positions.astype(int)."
 )
+
+
+def not_a_number(value: Any) -> str:
+    if hasattr(value, "_draw"):
+        return (
+            f"A number is needed here, but this is a {type(value).__name__}. A distribution can be returned, alone "
+            "or in a dict, and takes vectors as arguments; to compute with a draw, take it from step.rng."
+        )
+    if hasattr(value, "rvs"):
+        return "A distribution of scipy.stats cannot be traced. Use one of cupf.distributions, such as Normal(x, sd)."
+    if isinstance(value, list | tuple | np.ndarray):
+        return "The parts of this array differ in shape. Join vectors and numbers with np.hstack."
+    return f"A real number is needed here, but this is {'None' if value is None else 'a ' + type(value).__name__}."

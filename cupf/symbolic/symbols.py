@@ -71,12 +71,8 @@ class Symbol(_Dispatching):
     def __init__(self, graph: Trace, index: int, rank: int | None = None) -> None:
         self.graph = graph
         self.index = index
-        self._rank = rank
-
-    @property
-    def rank(self) -> int:
-        """BOOL, INT or FLOAT: what it would be in NumPy."""
-        return (BOOL if self.node.kind == BOOLEAN else FLOAT) if self._rank is None else self._rank
+        # BOOL, INT or FLOAT: what it would be in NumPy.
+        self.rank = (BOOL if graph.nodes[index].kind == BOOLEAN else FLOAT) if rank is None else rank
 
     def ranked(self, rank: int) -> "Symbol":
         return self if rank == self.rank else Symbol(self.graph, self.index, rank)
@@ -204,21 +200,8 @@ def lift(value: Any) -> Symbol:
     if isinstance(value, np.ndarray) and value.ndim == 0:
         return lift(value.item())
     if not isinstance(value, numbers.Real | np.bool_):
-        raise ModelError(_not_a_number(value))
+        raise ModelError(messages.not_a_number(value))
     return Symbol(graph, graph.number(value), INT if type(value) is int or isinstance(value, np.integer) else None)
-
-
-def _not_a_number(value: Any) -> str:
-    if hasattr(value, "_draw"):
-        return (
-            f"A number is needed here, but this is a {type(value).__name__}. A distribution can be returned, alone "
-            "or in a dict, and takes vectors as arguments; to compute with a draw, take it from step.rng."
-        )
-    if hasattr(value, "rvs"):
-        return "A distribution of scipy.stats cannot be traced. Use one of cupf.distributions, such as Normal(x, sd)."
-    if isinstance(value, list | tuple | np.ndarray):
-        return "The parts of this array differ in shape. Join vectors and numbers with np.hstack."
-    return f"A real number is needed here, but this is {'None' if value is None else 'a ' + type(value).__name__}."
 
 
 def literal(value: float) -> Symbol:
@@ -242,16 +225,23 @@ def convert(value: Any, kind: str) -> Symbol:
 
 def symbols_of(value: Any) -> np.ndarray:
     """Anything array-like as a new, plain array of Symbols."""
-    if isinstance(value, list | tuple):  # before a Symbol is made for each element
-        require_size(sum(getattr(part, "size", 1) for part in value))
-    elif not isinstance(value, Symbol | float | int):
-        require_size(len(value) if isinstance(value, range) else getattr(value, "size", 1))
+    if isinstance(value, Symbol | float | int):
+        return np.array(lift(value), object)
+    # This comes before a Symbol is made for each element.
+    require_size(len(value) if isinstance(value, range) else size_of(value))
     if isinstance(value, np.ma.MaskedArray):
         value = np.ma.filled(value.astype(float), np.nan)
     array = np.array(value.checked() if type(value) is Traced else value, object)
     require_size(array.size)
-    array.flat = array_of(promoted([lift(element) for element in array.flat]), (array.size,))
+    array[...] = array_of(promoted([lift(element) for element in array.flat]), array.shape)
     return array
+
+
+def size_of(parts: Any) -> int:
+    """How many numbers there are in an array, or in lists of arrays."""
+    if isinstance(parts, list | tuple):
+        return sum(map(size_of, parts))
+    return math.prod(parts.shape) if hasattr(parts, "__array__") and hasattr(parts, "shape") else 1
 
 
 def require_size(*shape: int) -> None:
@@ -305,7 +295,7 @@ def wrap(result: Any) -> Any:
     if None in ranks or len(ranks) > 1:
         if not result.flags.writeable:
             return traced(result)
-        result.flat = symbols_of(result)
+        result.view(np.ndarray)[...] = symbols_of(result)
     return _typed(result)
 
 
@@ -320,6 +310,6 @@ def each(function: Callable[..., Symbol], *operands: Any) -> Any:
     if together.ndim > 1 and results and not all(array.flags.c_contiguous for array in arrays):
         # The order in memory is NumPy's own, since it decides whether `ravel` and `reshape` give a view.
         laid_out = np.nditer([*arrays, None], ["refs_ok"], op_dtypes=[object] * (len(arrays) + 1)).operands[-1]
-        laid_out.flat = array_of(results, (len(results),))
+        laid_out[...] = array_of(results, together.shape)
         return _typed(laid_out)
     return _typed(array_of(results, together.shape)) if together.shape else results[0]

@@ -110,7 +110,8 @@ RULES: dict[str, Rule] = {
 def _keeping_rank(rule: Rule) -> Rule:
     def ranked(*operands: Symbol) -> Symbol:
         result = rule(*operands)
-        return result.ranked(max(rank_of(operands), BOOL if result.node.kind == BOOLEAN else INT))
+        rank = max([operand.rank for operand in operands])
+        return result.ranked(rank if rank > BOOL or result.node.kind == BOOLEAN else INT)
 
     return ranked
 
@@ -183,12 +184,16 @@ def _fold(ufunc: np.ufunc, method: str, array: Any, dtype: Any, out: Any, option
     elif dtype is None and ufunc in (np.add, np.multiply):  # a sum counts booleans
         dtype = casting.DTYPES[max(rank_of(values.flat), INT)]
     rule = RULES[ufunc.__name__]
+    if options.get("initial", 0) is None or options.get("initial") is np._NoValue:  # type: ignore[attr-defined]
+        del options["initial"]
     if dtype is not None:
         values = symbols_of(casting.astype(values, dtype))
         rule = RULES["logical_or"] if ufunc is np.add and np.dtype(dtype) == bool else rule
     if method == "accumulate":
         result = _accumulate(rule, values, **options)
     else:
+        if "initial" in options and (dtype is not None or ufunc.__name__ in _KEEP_INTEGERS.split()):
+            options["initial"] = casting.cast(lift(options["initial"]), rank_of(values.flat))
         result = _reduce(rule, ufunc.identity, values, **options)
     return result if dtype is None else casting.astype(result, dtype)
 
@@ -210,9 +215,8 @@ def _reduce(
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(values.shape) if keepdims or axis in kept)
     require_size(*shape)
     rows = values.transpose(*kept, *axes).reshape(math.prod(shape), math.prod(values.shape[axis] for axis in axes))
-    if initial is None or initial is np._NoValue:  # type: ignore[attr-defined]
-        initial = None if rows.shape[1] else identity
-    first = [] if initial is None else [casting.cast(lift(initial), rank_of(values.flat))]
+    initial = identity if initial is None and not rows.shape[1] else initial
+    first = [] if initial is None else [lift(initial)]
     return wrap(array_of([functools.reduce(rule, [*first, *row]) for row in rows], shape))
 
 

@@ -10,7 +10,7 @@ from cupf.tracer.attributes import held_by
 from cupf.tracer.errors import Refused, shown
 from cupf.tracer.outside import replaced
 from cupf.tracer.outside.contents import Contents, contents
-from cupf.tracer.outside.generators import Draw, Generators, Observer, may_draw, own_draw
+from cupf.tracer.outside.generators import Draw, Generators, Observer, may_seed, own_draw
 from cupf.tracer.outside.reach import Reach, Variable
 from cupf.tracer.recorder import Recorder
 
@@ -40,7 +40,7 @@ def recorded_purely(
     for stage in stages:
         stage(first)
         changed |= bool(watch.changes())
-    if (generators.moved() or may_draw(reach)) and (draw := own_draw(observe)):
+    if (generators.moved() or may_seed(reach)) and (draw := own_draw(observe)):
         generators.put_back()
         raise ModelError(shown(*draw, messages.GLOBAL_DRAW))
     again = new(first)
@@ -59,7 +59,10 @@ class _Watch:
 
     def _look(self) -> dict[str | int, Contents]:
         """An attribute goes by its name, and a variable by its position."""
-        values = [*held_by(self.model).items(), *enumerate(each.get() for each in self.reach.variables)]
+        values: list[tuple[Any, Any]] = [
+            *held_by(self.model).items(),
+            *enumerate(each.get() for each in self.reach.variables),
+        ]
         return {key: contents(value, self.model) for key, value in values}
 
     def shared(self) -> list[Any]:
@@ -115,8 +118,11 @@ class _Log(Refused):
     def _itself(self, *_: Any, **__: Any) -> "_Log":
         return self
 
+    def __getattr__(self, name: str) -> Any:  # type: ignore[override]
+        return super().__getattr__() if name.startswith("_") else self
+
     def _nothing(self, *_: Any, **__: Any) -> None:
         pass
 
-    __add__ = __sub__ = __getitem__ = get = setdefault = _itself
+    __add__ = __sub__ = __getitem__ = __call__ = _itself
     __setitem__ = append = extend = add = update = _nothing

@@ -68,12 +68,10 @@ class _Reader(pickle.Pickler):
 
 
 def _checksum(array: np.ndarray) -> int:
-    """A large array is first added up in columns of words, which goes at the speed of memory."""
+    """A large array is first added up in columns of words, which is quicker."""
     data = np.asarray(array).ravel("K").view(np.uint8)
     folded = data.size - data.size % (8 * _FOLD)
     if not folded:
-        return zlib.crc32(data)
-    words = data[:folded].view(np.uint32).reshape(-1, 2 * _FOLD)
-    # Each row has an odd weight of its own, or else two changes of sign would cancel.
-    weights = np.arange(1, 2 * len(words), 2, dtype=np.uint64)
-    return zlib.crc32(data[folded:], zlib.crc32(np.einsum("i,ij->j", weights, words)))
+        return zlib.crc32(data.data)
+    sums = data[:folded].view(np.uint32).reshape(-1, 2 * _FOLD).sum(axis=0, dtype=np.uint64)
+    return zlib.crc32(data[folded:].data, zlib.crc32(sums.data))

@@ -23,15 +23,19 @@ from cupf.tracer.outside.reach import Reach
 Draw = tuple[str, tuple[str, int]]  # the method's title, and the file and line
 
 _GLOBAL = (np.random.random.__self__, random.random.__self__)  # type: ignore[attr-defined]
-_SOURCES = {"random", "_random", "secrets", "urandom", "stats", "rvs", "sample"}
+_SEEDING = {
+    "default_rng", "Generator", "RandomState", "Random", "SystemRandom", "secrets", "urandom", "rvs", "sample",
+    "resample",
+}  # fmt: skip
 _SAMPLING = ("rvs", "sample", "resample", "random")
 _RUNS, _ENOUGH = 12, 4  # a RandomState moves for only every other normal
 _TWISTER_BYTES = 625 * 4
 
 
-def may_draw(reach: Reach) -> bool:
-    """Whether the code could make a generator of its own. Watching it is slow, so other code is spared."""
-    return any(not _SOURCES.isdisjoint(name.split(".")) for name in reach.names | reach.libraries)
+def may_seed(reach: Reach) -> bool:
+    """Whether the code could make a generator of its own. Observing it is slow, so other code is spared."""
+    modules = {part for module in reach.libraries for part in module.split(".")}
+    return not (_SEEDING.isdisjoint(reach.names) and modules.isdisjoint(("random", "secrets")))
 
 
 def _state(generator: Any) -> Any:
@@ -81,7 +85,7 @@ def generators_kept(model: Any, *methods: str) -> Iterator[None]:
     try:
         yield
     finally:
-        if generators.moved() and may_draw(Reach(model, {}, methods)):
+        if generators.moved() and (may_seed(reach := Reach(model, {}, methods)) or "random" in reach.names):
             generators.put_back()
 
 
@@ -90,7 +94,7 @@ def _with_global(held: Iterable[Any]) -> list[Any]:
 
 
 def own_draw(observe: Callable[[], dict[int, Draw]]) -> Draw | None:
-    """Another thread may draw at any moment, but only the model's own draw comes at the same moment in run after run."""
+    """Another thread may draw at any moment, but only the model's own draw comes at the same moment of many runs."""
     counts: Counter[int] = Counter()
     for run in range(_RUNS):
         draws = observe()
