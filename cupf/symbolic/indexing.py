@@ -38,6 +38,9 @@ class Table(np.ndarray):
     def __getitem__(self, key: Any) -> Any:
         return _index(self, key) if is_traced(key) else super().__getitem__(key)
 
+    def __del__(self) -> None:
+        views.check_tables()
+
     def take(self, indices: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         return (_along if is_traced(indices) else np.ndarray.take)(self, indices, *args, **kwargs)
 
@@ -69,6 +72,8 @@ def _along(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = 
 def _index(array: Any, key: Any) -> Any:
     """`array[key]`. Where NumPy would give a view, the result and the array follow each other's changes."""
     result = take(array if isinstance(array, np.ndarray) else np.array(array), key)
+    if isinstance(result, Symbol) and not isinstance(array, np.ndarray):  # Python's booleans add up as integers
+        return result.ranked(max(result.rank, INT))
     parts = key if isinstance(key, tuple) else (key,)
     if isinstance(array, Traced) and any(part is Ellipsis for part in parts):
         result = traced(result)  # with no axes, it is still a view

@@ -45,7 +45,7 @@ def _all_boolean(*operands: Symbol) -> bool:
 
 def _arithmetic(op: str) -> Rule:
     def rule(*operands: Symbol) -> Symbol:
-        if _all_boolean(*operands):
+        if _all_boolean(*operands) or all(operand.rank == BOOL for operand in operands):
             raise ModelError(messages.BOOLEAN_ARITHMETIC)
         return operate(op, *operands)
 

@@ -104,6 +104,13 @@ def _in_use() -> list[Any]:
     return [each() for each in references]
 
 
+def check_tables() -> None:
+    """The last chance to compare, as a table is dropped."""
+    for row in _in_use() if (trace := ACTIVE.get()) else ():
+        if trace and isinstance(row.link, _TableLink) and (fault := row.link.fault(row)):
+            trace.refusal = ModelError(fault)
+
+
 def require_current() -> None:
     """Refuses a change that went round `writing`."""
     for row in _in_use():

@@ -31,11 +31,11 @@ def recorded_purely(
     def observe() -> dict[int, Draw]:
         with afresh():  # and with a new copy of the model, since a draw may have been cached
             recorder = new(None)
-            observer = Observer(_Watch(recorder.model, reach).shared(), reach, lambda: recorder.title)
+            observer = Observer(_Watch(recorder, reach).shared(), reach, lambda: recorder.title)
             return observer.draws_in(lambda: [stage(recorder) for stage in stages])
 
     first = new(None)
-    watch = _Watch(first.model, reach)
+    watch = _Watch(first, reach)
     generators, changed = Generators(watch.shared()), False
     for stage in stages:
         stage(first)
@@ -53,8 +53,9 @@ def recorded_purely(
 class _Watch:
     """Compares the attributes, and the variables outside the model, with what they were at the last look."""
 
-    def __init__(self, model: Any, reach: Reach) -> None:
-        self.model, self.reach = model, reach
+    def __init__(self, recorder: Recorder, reach: Reach) -> None:
+        self.model, self.reach = recorder.model, reach
+        self.varied = {each.name for each in recorder.signature.varied}  # the Recorder itself sets and checks these
         self.last = self._look()
 
     def _look(self) -> dict[str | int, Contents]:
@@ -63,7 +64,7 @@ class _Watch:
             *held_by(self.model).items(),
             *enumerate(each.get() for each in self.reach.variables),
         ]
-        return {key: contents(value, self.model) for key, value in values}
+        return {key: contents(value, self.model) for key, value in values if key not in self.varied}
 
     def shared(self) -> list[Any]:
         return [each for held in self.last.values() for each in held.shared]

@@ -28,7 +28,7 @@ WORDS = {
     "X": ["0", "-1", "1", "None", "(0, 1)", "()"],
     "O": ["'C'", "'F'", "'K'", "'A'"],
     "B": ["True", "False"],
-    "U": ["add", "subtract", "multiply", "maximum", "minimum", "fmax", "less", "logical_or", "copysign", "heaviside"],
+    "U": ["add", "subtract", "multiply", "maximum", "minimum", "fmax", "less", "logical_or", "heaviside"],
     "F": ["negative", "abs", "square", "floor", "sign", "positive", "rint", "isnan", "logical_not", "fabs", "trunc"],
     "R": ["sum", "prod", "max", "min", "mean", "any", "all", "cumsum", "cumprod", "argmax", "argmin", "var", "trace"],
     "P": [

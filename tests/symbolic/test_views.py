@@ -74,6 +74,7 @@ def run(line):
     [
         ("self.table[i][0] = 5", "copy"),
         ("row = self.rows[i]; row[0] = 5", "copy"),
+        ("table = self.table.copy(); row = table[i]; table %= 2; del table", "copy"),
         ("counts[i].flat[0] = 5", "Assign by index"),
         ("row = counts[i]; np.asarray(counts)[0] = 5; row + 1", "Assign by index"),
         ("k = x.astype(int); k.flat[0] = 0.5; k + 1", "Assign by index"),
