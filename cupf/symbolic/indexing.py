@@ -75,7 +75,7 @@ def _index(array: Any, key: Any) -> Any:
     if isinstance(result, Symbol) and not isinstance(array, np.ndarray):  # Python's booleans add up as integers
         return result.ranked(max(result.rank, INT))
     parts = key if isinstance(key, tuple) else (key,)
-    if isinstance(array, Traced) and any(part is Ellipsis for part in parts):
+    if isinstance(array, np.ndarray) and any(part is Ellipsis for part in parts):
         result = traced(result)  # with no axes, it is still a view
     if not isinstance(result, Traced) or any(isinstance(part, list | tuple | np.ndarray) for part in parts):
         return result

@@ -171,6 +171,8 @@ def _apply(ufunc: np.ufunc, method: str, inputs: Any, dtype: Any, rule: str, opt
     if method == "outer":
         first, second = map(symbols_of, inputs)
         inputs = first.reshape(first.shape + (1,) * second.ndim), second
+    if order == "A":
+        order = "F" if all(symbols_of(each).flags.f_contiguous for each in inputs) else "C"
     result = HANDLERS[name](*inputs)
     return casting.in_order(casting.astype(result, dtype) if casts and ufunc.nout == 1 else result, order)
 
