@@ -146,6 +146,7 @@ def _may_be_mask(index: np.ndarray, shape: tuple[int, ...]) -> bool:
     """Booleans in the state, an input or a varied attribute are held as numbers, and would pass for positions."""
     held = all(each.node.op in ("step_input", "varied") or each.index in active().flags for each in index.flat)
     fits = index.ndim > 0 and index.shape == shape[: index.ndim]
+    held = held or rank_of(index.flat) == BOOL
     return (held and fits) or any(each.node.kind == BOOLEAN for each in index.flat)
 
 

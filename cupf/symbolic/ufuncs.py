@@ -181,6 +181,8 @@ def _fold(ufunc: np.ufunc, method: str, array: Any, dtype: Any, out: Any, option
     values = symbols_of(array)
     if ufunc.__name__.startswith("logical"):
         dtype = bool
+    elif dtype is None and out is not None and out[0].dtype == object and rank_of(out[0].flat) < rank_of(values.flat):
+        refuse(messages.KEYWORD.format(name=f"{ufunc.__name__}.{method}", keyword="an out= of a narrower dtype"))
     elif dtype is None and out is not None and out[0].dtype == object and rank_of(out[0].flat) > rank_of(values.flat):
         dtype = casting.DTYPES[rank_of(out[0].flat)]
     elif dtype is None and ufunc in (np.add, np.multiply):  # a sum counts booleans

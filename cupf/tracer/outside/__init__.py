@@ -17,7 +17,7 @@ from cupf.tracer.outside.contents import Contents, contents
 from cupf.tracer.outside.reach import ABSENT, HOOKS, SETTINGS, Path, Reach, Variable
 
 _T = TypeVar("_T")
-_ATTEMPTS = 5
+_ATTEMPTS = 20
 _TURN = threading.Condition()
 _TRACING: list[tuple[int, bool]] = []  # each trace's thread, and whether it has put old values in place
 
@@ -37,6 +37,7 @@ class Outside:
         for _ in range(_ATTEMPTS):
             with self._in_place(model, attributes) as reach:
                 before = [(each, each.get()) for each in reach.variables if each.name not in reach.assigned]
+                before += reach.methods  # cloudpickle replaces these whenever another thread receives the class
                 try:
                     result = work(reach)
                 except ModelError:
