@@ -69,7 +69,7 @@ def _run_packed(packed: bytes) -> bytes:
 
 
 def _pack(value: Any) -> bytes:
-    """cloudpickle sends a class of a script or a notebook whole, where pickle sends only its name."""
+    """cloudpickle sends a notebook's own class, such as a prior's, whole, where pickle sends only its name."""
     try:
         from cloudpickle import dumps
     except ImportError:
@@ -78,6 +78,6 @@ def _pack(value: Any) -> bytes:
         return dumps(value)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise TypeError(
-            f"The model cannot be sent to the workers ({error}). Install cloudpickle if its class is defined in a "
-            "function or a notebook, and keep locks and open files out of its attributes."
+            f"The job cannot be sent to the workers ({error}). Name states, channels and inputs with text or numbers, "
+            "or install cloudpickle if those names or a prior are of a class defined in a function or a notebook."
         ) from error

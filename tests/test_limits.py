@@ -43,6 +43,7 @@ def long_transition(n):
 LIMITS = [
     ("Values in a state", "256", lambda n: run(initial=lambda self, step: np.zeros(n))),
     ("Values in an observation", "1,024", lambda n: run(ones(1, n), observation=lambda s, x, _: Normal(x, ones(n)))),
+    ("Values in one traced array", "200,000", lambda n: run(transition=lambda s, x, step: step.rng.normal(size=n))),
     ("Operations in a method", "200,000", lambda n: run(transition=long_transition(n))),
     ("Particles |", "2^30", make),
     ("Particles on a GPU", "2^28", lambda n: on_a_gpu(Outbreak(), n, [1.0], OUTBREAK_INPUTS)),

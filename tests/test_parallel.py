@@ -172,11 +172,21 @@ def test_a_worker_that_cannot_start_cuda_says_to_spawn(pool):
     assert "get_context('spawn')" in caught.value.__notes__[-1]
 
 
-def test_a_model_that_cannot_travel(pool):
+def test_a_model_need_not_travel_but_its_names_must(pool):
     model = Walk()
     model.lock = threading.Lock()
+    assert_same_fit(sample("cpu", model, executor=pool), sample("cpu", model))
     with pytest.raises(TypeError, match="cannot be sent to the workers"):
-        sample("cpu", model, executor=pool)
+        cupf.ParticleFilter(model, 10, device="cpu").run(WALK_Y, inputs={model.lock: 0}, executor=pool)
+
+
+def test_threads_leave_a_notebooks_class_as_it_was():
+    notebook = {"__name__": "__main__", "Walk": Walk, "SHIFT": 1.0}
+    exec("class Shifted(Walk):\n    def transition(self, x, step):\n        return 0 * x + SHIFT", notebook)
+    with ThreadPoolExecutor(2) as threads:
+        for notebook["SHIFT"] in (1.0, 2.0):
+            pf = cupf.ParticleFilter(notebook["Shifted"](), 10, batch=2, device="cpu")
+            assert pf.run([0.0], executor=threads).mean == pytest.approx(np.full((2, 1), notebook["SHIFT"]))
 
 
 def test_a_killed_worker_loses_nothing(client, tmp_path):

@@ -80,16 +80,18 @@ class Interpolator:
         """Of (B, K) `values`, known at `knots`."""
         if not self.at.size:
             return np.empty((len(values), 0))
-        if self._knots is None or not all(map(np.array_equal, knots[:2], self._knots[:2])):
-            self._knots, self._place = knots, _locate(knots, self.at, name)
-        near, previous, snapped = self._place
+        last, self._knots = self._knots, knots
+        if last is not knots and (last is None or not all(map(np.array_equal, knots[:2], last[:2]))):
+            self._place = _locate(knots, self.at, name)
+        near, snapped = self._place
         if knots.kind == "previous":
-            return values[:, near].take(previous, axis=1)
-        return np.array([np.interp(snapped, knots.times[near], row) for row in values[:, near]])
+            return values[:, near].take(np.maximum(knots.times[near].searchsorted(snapped, "right") - 1, 0), axis=1)
+        rows = [np.interp(snapped, knots.times[near], row) for row in values[:, near]]
+        return rows[0][None] if len(rows) == 1 else np.array(rows)
 
 
-def _locate(knots: Knots, at: np.ndarray, name: Any) -> tuple[slice, np.ndarray, np.ndarray]:
-    """The knots that are needed; among those the one before each time; and the times, moved onto any that are near."""
+def _locate(knots: Knots, at: np.ndarray, name: Any) -> tuple[slice, np.ndarray]:
+    """The knots that are needed, and the times, moved onto any knot that is within rounding."""
     first, last = knots.times[0], knots.times[-1]
     slack = _ROUNDING * np.spacing(max(abs(first), abs(last)))
     early = at[0] < first - max(slack, knots.tolerances[0])
@@ -101,5 +103,11 @@ def _locate(knots: Knots, at: np.ndarray, name: Any) -> tuple[slice, np.ndarray,
     # Only the knots that are needed, so that one step does not cost a pass over them all.
     near = slice(max(knots.times.searchsorted(at[0]) - 1, 0), knots.times.searchsorted(at[-1]) + 1)
     times, tolerances = knots.times[near], knots.tolerances[near]
-    previous = np.maximum((times - tolerances).searchsorted(at, "right") - 1, 0)
-    return near, previous, np.where(at <= (times + tolerances).take(previous), times.take(previous), at)
+    starts = at.searchsorted(times - tolerances)
+    hit = np.flatnonzero(np.abs(at.take(starts, mode="clip") - times) <= 2 * tolerances)
+    counts = at.searchsorted((times + tolerances)[hit], "right") - starts[hit]  # a time may repeat
+    snapped = at.copy()
+    snapped[np.arange(counts.sum()) + (starts[hit] - counts.cumsum() + counts).repeat(counts)] = times[hit].repeat(
+        counts
+    )
+    return near, snapped

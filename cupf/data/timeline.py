@@ -55,7 +55,7 @@ class Timeline(NamedTuple):
         if stage == "initial":
             return np.zeros(1)
         gaps = self.gaps(steps.start, steps.stop)
-        return gaps if counts is None else gaps.repeat(counts) / counts.repeat(counts)
+        return gaps if counts is None else (gaps / np.maximum(counts, 1)).repeat(counts)
 
     def starts(self, stage: str, steps: slice, counts: np.ndarray | None) -> np.ndarray:
         """`step.t`, likewise."""

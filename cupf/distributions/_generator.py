@@ -2,14 +2,13 @@
 
 import math
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from cupf.distributions import _draws as draws
-from cupf.errors import ModelError
+from cupf.errors import ModelError, warn
 from cupf.symbolic import messages
 from cupf.symbolic.indexing import take
 from cupf.symbolic.symbols import INT, Symbol, array_of, each, is_traced, require_size, symbols_of, wrap
@@ -44,7 +43,7 @@ def _tell_of_routes(name: str, n: Any, weights: Any) -> None:
     shapes, message = {np.shape(part) for part in weights}, messages.ROUTES.format(name=name)
     if len(shapes) > 1 or (np.ndim(weights[0]) == 1 and np.shape(n)[-1:] not in ((), (1,), (len(weights),))):
         raise ModelError(message)
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
+    warn(message)
 
 
 def _counts(draw: Callable[..., list[Symbol]], size: Any, n: Any, weights: Any, *others: Any) -> Any:

@@ -37,8 +37,8 @@ def run_sharded(
     rounding = RoundingCheck(program, options.settings.dtype)
     TimesCheck(program).of(series)
     rounding.at_start(series, program.constants(options.varied))
-    shards = shard_batch(options.settings.n_filters, executor)
-    tasks = [(options.shard(filters), program, device, series.select(filters), seed) for filters in shards]
+    shards, sent = shard_batch(options.settings.n_filters, executor), options.for_workers()
+    tasks = [(sent.shard(filters), program, device, series.select(filters), seed) for filters in shards]
     outcomes = []
     with progress_bar(options.settings.n_filters, progress, "filter") as bar:
         for filters, outcome in zip(shards, run_tasks(executor, _run_shard, tasks), strict=True):

@@ -16,7 +16,8 @@ from cupf.engines.base import COVARIANCE, FLOAT64, MEAN, NO_MOMENTS, VARIANCE, S
 from cupf.engines.numpy.resampling import SCHEMES
 from cupf.ir.program import Program, Varied
 from cupf.seeds import checked_seed
-from cupf.tracer.attributes import attribute_shape
+from cupf.tracer.attributes import attribute_shape, text_of
+from cupf.tracer.derived import note_values
 
 MAX_PARTICLES = 2**30
 MAX_FILTERS = 2**31 - 1
@@ -27,7 +28,7 @@ RECORDS = ("mean", "var", "cov", "history")
 class Options:
     """A model and the filter's keywords, checked. The device is left out, since each worker chooses its own."""
 
-    model: Any  # a snapshot
+    model: Any  # a snapshot; on a worker, only its ModelText
     settings: Settings
     batch: int | None  # None if outputs have no leading axis
     varied: dict[str, np.ndarray]  # each (B, *the attribute's shape)
@@ -39,6 +40,10 @@ class Options:
 
     def with_settings(self, **changes: Any) -> "Options":
         return replace(self, settings=replace(self.settings, **changes))
+
+    def for_workers(self) -> "Options":
+        """They are sent a Program. Unpickling the model's class too could change it, where they share our process."""
+        return replace(self, model=text_of(self.model))
 
     def shard(self, filters: slice) -> "Options":
         """Of some of the filters, which then draw as they would in the whole batch."""
@@ -107,6 +112,8 @@ def read_options(
         drop_nan=one_of(on_nan, "on_nan", ("raise", "drop")) == "drop",
     )
     t0, seed = None if t0 is None else finite_number(t0, "t0"), None if seed is None else checked_seed(seed)
+    if varied:
+        note_values(model, varied)
     return Options(model, settings, batch, varied, t0, seed, record, levels, reader.labels)
 
 

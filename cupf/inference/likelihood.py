@@ -104,7 +104,8 @@ class Evaluator(NamedTuple):
     def shards(self) -> list[Likelihood]:
         """One for each worker."""
         filters = shard_batch(self.problem.n_filters, self.executor)
-        return [Likelihood(self.problem, self.program, each) for each in filters]
+        problem = replace(self.problem, options=self.problem.options.for_workers())
+        return [Likelihood(problem, self.program, each) for each in filters]
 
     def warn_of_setup(self) -> None:
         """What a filter would warn of before it runs, at the model's own values."""

@@ -4,11 +4,12 @@ import contextlib
 import copy
 import functools
 import inspect
+import reprlib
 import types
 import warnings
 from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +45,25 @@ def notes_of(model: Any) -> Notes:
 
 def public_attributes(model: Any) -> dict[str, Any]:
     return {name: value for name, value in held_by(model).items() if not name.startswith("_")}
+
+
+class ModelText(NamedTuple):
+    """What an error says of a model."""
+
+    name: str
+    attributes: dict[str, str]
+
+
+def text_of(model: Any) -> ModelText:
+    if isinstance(model, ModelText):
+        return model
+    return ModelText(type(model).__name__, {name: brief(value) for name, value in public_attributes(model).items()})
+
+
+def brief(value: Any) -> str:
+    if isinstance(value, np.ndarray | np.generic):
+        return str(value.tolist()) if value.size <= 16 else f"array of shape {value.shape}"
+    return reprlib.repr(value)
 
 
 def held_by(model: Any) -> dict[str, Any]:

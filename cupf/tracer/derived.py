@@ -6,12 +6,12 @@ its arguments are not known: its model gets a warning.
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
+from cupf.errors import warn
 from cupf.symbolic import messages
 from cupf.symbolic.indexing import like
 from cupf.tracer.attributes import Notes, copied, held_by, notes_of, show
@@ -50,15 +50,15 @@ def warn_of_followers(model: Any, values: dict[str, np.ndarray]) -> None:
     """Of what follows the values that a fit has reached, though it was the same at all its starts."""
     notes = notes_of(model)
 
-    def warn(methods: Reach) -> None:
+    def check(methods: Reach) -> None:
         # What was found at the start is never read, or it would have been refused.
         suspects = [name for name in touched(model, values) if methods.uses(name) and name not in notes.stale]
         for name in _followers(model, suspects, _some_rows(model, values)) or ():
             message = messages.DERIVED.format(name=name, source=_either(values))
-            warnings.warn(f"This fit is wrong. {message}", RuntimeWarning, stacklevel=2)
+            warn(f"This fit is wrong. {message}")
 
     if can_rebuild(model, values) and all(map(len, values.values())):
-        notes.outside.run(model, held_by(model), warn)
+        notes.outside.run(model, held_by(model), check)
 
 
 def refusals(notes: Notes, varied: Collection[str]) -> dict[str, str]:
@@ -75,7 +75,7 @@ def warn_of_made(model: Any, notes: Notes, varied: Collection[str], methods: Rea
     if sources := [name for name in varied if name not in notes.settled]:
         if read := ", ".join(map(repr, filter(methods.uses, made(model, varied)))):
             message = messages.MADE.format(model=type(model).__name__, names=read, sources=_either(sources))
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(message)
         notes.settled.update(sources)
 
 

@@ -29,6 +29,7 @@ class Inputs(Mapping):
 
     def __init__(self, shapes: dict[Any, Shape], reads: Reads) -> None:
         self._shapes, self._reads = shapes, reads
+        self._rows: dict[Any, Any] = {}  # so that a change to one shows when it is read again
 
     def __getitem__(self, name: Any) -> Any:
         if name not in self._shapes:
@@ -37,8 +38,11 @@ class Inputs(Mapping):
                 f"The input {name!r} was not given; the inputs are: {given}. Pass inputs={{{name!r}: ...}}."
             )
         self._reads.inputs.add(name)
-        shape = self._shapes[name]
-        return wrap(array_of([step_input("covariate", name, position) for position in range(math.prod(shape))], shape))
+        if name not in self._rows:
+            shape = self._shapes[name]
+            values = [step_input("covariate", name, position) for position in range(math.prod(shape))]
+            self._rows[name] = wrap(array_of(values, shape))
+        return self._rows[name]
 
     def __contains__(self, name: Any) -> bool:
         return name in self._shapes

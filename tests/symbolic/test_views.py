@@ -135,3 +135,18 @@ def test_an_array_that_is_too_large_is_refused_before_it_is_made(line):
         assert tracemalloc.get_traced_memory()[1] < 2 * 10**7
     finally:
         tracemalloc.stop()
+
+
+def test_a_change_to_an_inputs_row_shows_when_it_is_read_again():
+    class Doubling(cupf.Model):
+        def initial(self, step):
+            step.inputs["wind"][0] *= 2
+            return step.inputs["wind"]
+
+        def transition(self, x, step):
+            return x
+
+        def log_density(self, y, x, step):
+            return 0.0
+
+    assert cupf.ParticleFilter(Doubling(), 2, device="cpu").step(0, inputs={"wind": [3, 4]}).mean.tolist() == [6, 4]

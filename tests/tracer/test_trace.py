@@ -138,9 +138,9 @@ def test_a_dict_state_with_accumulators_angles_and_a_flag():
     assert (program.n_states, program.observed) == (7, Layout(((2,), ()), ("a", "b")))
     state = np.array([[-1, 2, 2], [0, 0, 0], [5, 5, 5], [0, 0, 1], [9] * 3, [9] * 3, [9] * 3])
     assert run_stage(program, "transition", state)[0][:4].tolist() == [[-1, 2, 2], [1, 1, 1], [6, 6, 6], [1, 0, 1]]
-    assert np.array_equal(run_stage(program, "begin_step", state, first=1)[0], state)
+    assert np.array_equal(run_stage(program, "begin_step", state, keeps=1)[0], state)
     assert np.array_equal(
-        run_stage(program, "begin_step", state, first=0)[0], state * np.array([[1, 0, 0, 0, 1, 1, 1]]).T
+        run_stage(program, "begin_step", state, keeps=0)[0], state * np.array([[1, 0, 0, 0, 1, 1, 1]]).T
     )
     drawn, weight = run_stage(program, "observation", state)
     assert weight is None and drawn[[4, 6]].tolist() == [[0, 0, 0], [-1, 2, 2]]

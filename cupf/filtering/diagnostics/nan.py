@@ -1,7 +1,6 @@
 """The error for a filter that meets a NaN."""
 
 import linecache
-import reprlib
 from typing import Any
 
 import numpy as np
@@ -13,22 +12,23 @@ from cupf.errors import ModelError
 from cupf.filtering.diagnostics.replay import Origin, Replay
 from cupf.filtering.options import Options
 from cupf.ir.program import Program
-from cupf.tracer.attributes import public_attributes
+from cupf.tracer.attributes import brief, text_of
 
 
 def nan_error(
     options: Options, program: Program, series: Series, step: int, own: int, before: FilterState | None
 ) -> ModelError:
     """Filter number `own` of these met it at that step since the start. `before` is the state that led to it."""
-    which, model, series = options.settings.first_filter + own, options.model, series.select(np.array([own]))
+    which, model, series = options.settings.first_filter + own, text_of(options.model), series.select(np.array([own]))
     varied = {name: each[own] for name, each in options.varied.items()}
-    listed = ", ".join(f"{name}={_brief(value)}" for name, value in (public_attributes(model) | varied).items())
+    texts = model.attributes | {name: brief(value) for name, value in varied.items()}
+    listed = ", ".join(f"{name}={text}" for name, text in texts.items())
     span = series.span(program, step - series.first_step, step - series.first_step + 1)
     origin = Replay(program, span, varied, options.settings.dtype).origin(_living(before, own, program, options))
     causes = "".join(f"\n  - {cause}" for cause in _likely_causes(options, program, series))
     error = ModelError(
         f"A NaN reached a state or a weight at {series.step_and_time(step)} in filter {which}, with "
-        f"{type(model).__name__}({listed}).\n{_described(origin, program) if origin else ''}Likely causes:{causes}\n"
+        f"{model.name}({listed}).\n{_described(origin, program) if origin else ''}Likely causes:{causes}\n"
         "Mend the model, or make the filter with on_nan='drop' to give such particles zero weight."
     )
     error._nan_at = step, which
@@ -75,9 +75,3 @@ def _likely_causes(options: Options, program: Program, series: Series) -> list[s
     if program.tables.size:
         causes.append("a fractional or out-of-range index into an array attribute")
     return causes
-
-
-def _brief(value: Any) -> str:
-    if isinstance(value, np.ndarray | np.generic):
-        return str(value.tolist()) if value.size <= 16 else f"array of shape {value.shape}"
-    return reprlib.repr(value)

@@ -35,7 +35,7 @@ from cupf.ir.digest import digest_of
 from cupf.parallel import run_tasks
 from cupf.seeds import SCATTERING
 from cupf.tracer.attributes import attribute_shape, snapshot
-from cupf.tracer.derived import with_values
+from cupf.tracer.derived import note_values, warn_of_followers, with_values
 
 _STARTS = Default(16)
 _SCATTER_STEPS = 10  # starts lie about that many `rw_sd` from the model's values
@@ -110,6 +110,8 @@ def if2(
     spread = np.minimum(_SCATTER_STEPS * perturbation.sd, np.where(parameters.plain, np.inf, 1))
     origins = find_origins(model, given, parameters, count, "bounds")
     state = _State(initial_swarms(origins.scatter(spread, problem.key(SCATTERING))))
+    note_values(model, fixed)
+    note_values(model, parameters.values(state.swarms.centre), final=False)
     task = _Task(problem, perturbation, fixed, replicates, origins.unconstrained)
     return _Maximiser(task, executor).run(state, iterations, progress)
 
@@ -197,6 +199,7 @@ class _Maximiser:
             messages.insert(0, diagnostics.interruption(state.done, evaluated=bool(evaluation.logs.size)))
         for message in messages:
             warn(message)
+        warn_of_followers(problem.options.model, estimates)
         fitted = {
             k: each.copy() if each.ndim else float(each) for k, each in rows_of(estimates, evaluation.best).items()
         }

@@ -33,6 +33,7 @@ from cupf.ir.digest import digest_of
 from cupf.parallel import run_tasks
 from cupf.seeds import SCATTERING, STARTING
 from cupf.tracer.attributes import snapshot
+from cupf.tracer.derived import note_values, warn_of_followers
 
 _CHAINS = Default(64)
 _TRIES = 8  # to find each chain a start of positive likelihood
@@ -89,8 +90,16 @@ def pmmh(
     problem = read_problem(options, priors.parameters, y, times, inputs, device)
     _require_room(problem, warmup + draws)
     origins = find_origins(model, given, priors.parameters, count, "prior")
+    spread = _starting_spread(priors, origins)
+    note_values(model, priors.parameters.values(origins.scatter(spread, problem.key(SCATTERING, 0))), final=False)
     sampler = _Sampler(problem, priors, warmup, executor)
-    return sampler.run(sampler.start(origins), warmup + draws, progress)
+    return sampler.run(sampler.start(origins, spread), warmup + draws, progress)
+
+
+def _starting_spread(priors: Priors, origins: Origins) -> np.ndarray:
+    size = np.abs(origins.unconstrained).mean(axis=0)
+    unit = np.where(priors.parameters.plain, np.where(size > 0, size, 1), 2)
+    return 0.2 * np.minimum(priors.spread(), unit)
 
 
 def _resume(
@@ -121,11 +130,8 @@ class _Sampler:
         self.shards, self.digest = self.evaluator.shards(), digest_of(self.evaluator.program)
         self.device = device_used(problem, executor)
 
-    def start(self, origins: Origins) -> _State:
+    def start(self, origins: Origins, spread: np.ndarray) -> _State:
         """A chain whose filter fails tries again, nearer to the model's values."""
-        size = np.abs(origins.unconstrained).mean(axis=0)
-        unit = np.where(self.priors.parameters.plain, np.where(size > 0, size, 1), 2)
-        spread = 0.2 * np.minimum(self.priors.spread(), unit)
         chains = Chains(origins.unconstrained.copy(), *np.full((2, len(origins.unconstrained)), -np.inf))
         for attempt in range(_TRIES):
             sd = spread * 0.5**attempt * (attempt < _TRIES - 1)
@@ -163,6 +169,7 @@ class _Sampler:
             noise, messages = math.nan, [interruption(n_draws, total - state.done)]
         for message in messages:
             warn(message)
+        warn_of_followers(problem.options.model, problem.parameters.values(np.concatenate(kept.unconstrained)))
         resume = functools.partial(_resume, problem, self.priors, self.warmup, state)
         return Posterior(
             **fit_fields(problem, self.device, interrupted, resume), labels=problem.parameters.labels,
