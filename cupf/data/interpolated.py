@@ -83,15 +83,15 @@ class Interpolator:
         last, self._knots = self._knots, knots
         if last is not knots and (last is None or not all(map(np.array_equal, knots[:2], last[:2]))):
             self._place = _locate(knots, self.at, name)
-        near, snapped = self._place
+        near, previous, snapped = self._place
         if knots.kind == "previous":
-            return values[:, near].take(np.maximum(knots.times[near].searchsorted(snapped, "right") - 1, 0), axis=1)
+            return values[:, near].take(previous, axis=1)
         rows = [np.interp(snapped, knots.times[near], row) for row in values[:, near]]
         return rows[0][None] if len(rows) == 1 else np.array(rows)
 
 
-def _locate(knots: Knots, at: np.ndarray, name: Any) -> tuple[slice, np.ndarray]:
-    """The knots that are needed, and the times, moved onto any knot that is within rounding."""
+def _locate(knots: Knots, at: np.ndarray, name: Any) -> tuple[slice, np.ndarray, np.ndarray]:
+    """The knots that are needed; among those the one before each time; and the times, moved onto any that are near."""
     first, last = knots.times[0], knots.times[-1]
     slack = _ROUNDING * np.spacing(max(abs(first), abs(last)))
     early = at[0] < first - max(slack, knots.tolerances[0])
@@ -103,11 +103,7 @@ def _locate(knots: Knots, at: np.ndarray, name: Any) -> tuple[slice, np.ndarray]
     # Only the knots that are needed, so that one step does not cost a pass over them all.
     near = slice(max(knots.times.searchsorted(at[0]) - 1, 0), knots.times.searchsorted(at[-1]) + 1)
     times, tolerances = knots.times[near], knots.tolerances[near]
-    starts = at.searchsorted(times - tolerances)
-    hit = np.flatnonzero(np.abs(at.take(starts, mode="clip") - times) <= 2 * tolerances)
-    counts = at.searchsorted((times + tolerances)[hit], "right") - starts[hit]  # a time may repeat
-    snapped = at.copy()
-    snapped[np.arange(counts.sum()) + (starts[hit] - counts.cumsum() + counts).repeat(counts)] = times[hit].repeat(
-        counts
-    )
-    return near, snapped
+    # Counting the knots up to each time is quicker than a search for each, as there are mostly more times than knots.
+    passed = np.bincount(at.searchsorted(times[1:] - tolerances[1:]), minlength=len(at) + 1)
+    previous = passed[:-1].cumsum()
+    return near, previous, np.where(at <= (times + tolerances).take(previous), times.take(previous), at)
