@@ -20,7 +20,8 @@ struct LikelihoodSums {
     const Observation::StepValues& values = StepTable(args, filter).observation(k);
     const bool weighed = values.observed != 0 || (DROP_NAN && __ldcg(args.results.dropped + cell));
     const double own = (double)stats.exponent + (double)log_two(stats.mean_weight);
-    const double increment = weighed ? fma(own, LN_2, values.shared_log_weight) : 0.0;
+    // The shared term is 0 if nothing is observed. It is read in any case, so that its load waits for no other.
+    const double increment = fma(weighed ? own : 0.0, LN_2, values.shared_log_weight);
     args.results.increments[cell] = increment;
     args.results.ess[cell] = stats.ess;
     args.results.resampled[cell] = stats.resample;

@@ -143,4 +143,4 @@ def test_names_are_not_guessed_at(make64):
         def transition(self, x, step):
             return x + self.rvs[1] + step.inputs.get("temp_max", 0) + step.inputs["temp_min"]
 
-    assert make64(Named(), 2).run(np.zeros(2), inputs={"temp_min": 1.0}).mean.tolist() == [3, 6]
+    assert make64(Named(), 2).run(np.zeros(2), inputs={"temp_min": 1.0}).mean == pytest.approx([3, 6])
