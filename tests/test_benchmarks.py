@@ -16,6 +16,7 @@ def test_the_linear_value_is_the_kalman_filters():
 
 
 @pytest.mark.parametrize("name", exact.EXACT)
+@pytest.mark.filterwarnings("ignore:The filter collapsed")
 def test_the_check_passes_a_filter_and_fails_one_that_never_resamples(name):
     case = Case(name, "float32", 8, 1024, steps=300)
 

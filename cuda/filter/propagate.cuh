@@ -1,4 +1,4 @@
-// Takes a tile through one step of the model. No thread needs another here, so there are no barriers.
+// Takes a tile through one step of the model. Whole warps call it, and there are no barriers.
 #pragma once
 #include "filter/step_values.cuh"
 
@@ -113,5 +113,5 @@ __device__ __forceinline__ void propagate(const Arguments& args, const RealConst
   const Tile moved = tile;  // so that the living are counted only if there is a NaN
   propagator.run<Observation>(tile, table.observation(k));
 
-  if (!no_nan(tile)) drop_nan(args, tile, where, k, lived & living(moved));
+  if (__any_sync(ALL_LANES, !no_nan(tile))) drop_nan(args, tile, where, k, lived & living(moved));
 }

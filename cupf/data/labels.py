@@ -8,7 +8,7 @@ import numpy as np
 from cupf.data import rows
 from cupf.data.coerce import as_floats
 from cupf.data.names import Names, as_names, is_numbering, listed, name_nothing, order_of, require_same_columns
-from cupf.data.tables import axes_of, is_pandas, label_of
+from cupf.data.tables import axes_of, is_data_array, is_pandas, label_of
 from cupf.data.wrappers import PerFilter, by_filter, filters_first
 from cupf.errors import warn
 from cupf.layout import Layout
@@ -24,6 +24,7 @@ class Labels(NamedTuple):
     channels: Layout | None = None  # of the last y that had names
     by_position: bool = False  # the model read those channels as one vector
     last_date: np.datetime64 | None = None
+    date_gaps: tuple[float, float] | None = None  # the shortest and the longest so far, in seconds
 
 
 NO_LABELS = Labels()
@@ -35,6 +36,7 @@ class Reader:
     _filters_of: str | None = None  # the first array of this call to name the filters
     _date: np.datetime64 | None = None  # of a single y
     _warned = False
+    _all_pandas = True  # of the arrays whose rows have labels
 
     def __init__(self, labels: Labels = NO_LABELS, n_filters: int | None = None, single: bool = False) -> None:
         """`single` says that nothing has a time axis."""
@@ -47,6 +49,7 @@ class Reader:
             return as_floats(value, name)[None]
         array = by_filter(value, name, self.n_filters)
         if not isinstance(value, PerFilter):
+            self._all_pandas &= not is_data_array(value)
             self._note(value, axes_of(value), name, not self.single)
             return array
         values = value.values
@@ -84,40 +87,41 @@ class Reader:
         """Of an array or a list of rows that is read elsewhere."""
         self._note(None, [rows.index_of(value)] if isinstance(value, list | tuple) else axes_of(value)[:1], name, True)
 
-    def check_dates(self, of_y: bool, index: Any = None) -> bool:
-        """Without times each row is one step on, so dates must not go back. Returns whether they are uneven.
+    def check_dates(self, of_y: bool, timed: bool = False, index: Any = None) -> None:
+        """Rows are filtered in order, so their dates must not go back. Unless they are `timed`, none may be missing.
 
         It checks those of y, whose own pandas `index` that is, or else those of the inputs where y has none.
         """
-        uneven = False
         for name, lead in self.leads.values():
-            if (name == "y") != of_y or (dates := rows.dates_of(lead)) is None:
-                continue
-            if message := rows.disorder(lead, dates, name):
-                if is_pandas(index, "DatetimeIndex", "PeriodIndex"):
+            if (name == "y") == of_y and (message := rows.disorder(lead, name, timed)):
+                if not timed and is_pandas(index, "DatetimeIndex", "PeriodIndex"):
                     raise ValueError(message)
                 self._warn_once(message)
-            uneven |= not message and rows.are_uneven(lead, dates)
-        return uneven
 
-    def note_dates(self, y: Any, later: bool) -> None:
-        """Those of `y` must follow the ones already filtered. `later` says that its times do."""
+    def note_dates(self, y: Any, later: bool) -> bool:
+        """Those of `y` must follow the ones already filtered. `later` says that its times do.
+
+        Returns whether they are unevenly spaced, or make the dates so far more so.
+        """
         if self.single:
-            first = last = self._date = _date_of_row(y)
+            self._date = _date_of_row(y)
+            dates = None if self._date is None else np.array([self._date])
         else:
             name, lead = next(iter(self.leads.values()))
             dates = rows.dates_of(lead) if name == "y" else None
-            first, last = (None, None) if dates is None or not len(dates) else dates[[0, -1]]
-        if first is None or last is None or not first <= last:
-            return
-        seen = self.labels.last_date
-        if seen is not None and (first < seen or (first == seen and not later)):
+        if dates is None or not (dates := dates[~np.isnat(dates)]).size:
+            return False
+        first, seen, before = dates.min(), self.labels.last_date, self.labels.date_gaps
+        if repeated := seen is not None and (first < seen or (first == seen and not later)):
             warn(
                 f"y starts at {rows.shown(first)}, but the filter has already seen the dates up to "
                 f"{rows.shown(seen)}, and takes these rows for new ones. Pass only later rows, start again with run, "
                 "or pass a plain array if they are new."
             )
-        self.labels = self.labels._replace(last_date=last)
+        own = rows.gap_range(dates if seen is None or repeated else np.append(seen, dates))
+        gaps = (min(own[0], before[0]), max(own[1], before[1])) if own and before else own or before
+        self.labels = self.labels._replace(last_date=dates.max(), date_gaps=gaps)
+        return rows.are_uneven(own) or (gaps != before and rows.are_uneven(gaps))
 
     def note_row(self, inputs: Any) -> None:
         """The inputs of a single step may have kept their date, as its y may."""
@@ -170,7 +174,8 @@ class Reader:
         for key in beside:
             lead_name, lead = self.leads[key]
             if found := rows.mismatch(index, name, lead, lead_name):
-                if found.moved and name.startswith("inputs[") and lead_name == "y" and key is which is None:
+                of_input = name.startswith("inputs[") and lead_name == "y" and key is which is None
+                if found.moved and of_input and self._all_pandas:
                     raise ValueError(found.message)
                 self._warn_once(found.message)
         if which not in self.leads or (rows.is_numbered(self.leads[which][1]) and not rows.is_numbered(index)):

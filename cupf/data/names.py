@@ -49,6 +49,18 @@ def require_same_columns(names: Names, before: Names, name: str) -> None:
     order_of(names, before, f"The columns of {name}", "those that came before")
 
 
+def warn_of_crossed(tables: dict[str, Names]) -> None:
+    """Of tables that the model reads as vectors, and that have the same columns in different orders."""
+    first: dict[frozenset[str], str] = {}
+    for name, names in tables.items():
+        lead = first.setdefault(frozenset(names), name)
+        if names != tables[lead]:
+            warn(
+                f"The columns of {name} are {listed(names)}, and those of {lead} are {listed(tables[lead])}. The model "
+                "reads both by position. Put them in one order, or pass a plain array if this is meant."
+            )
+
+
 def warn_of_position(what: str, names: Iterable[Any], other: str, wanted: Iterable[Any]) -> None:
     warn(
         f"{what} are {listed(names)}, and {other} are {listed(wanted)}. They cannot be matched by name, so they go "

@@ -11,7 +11,8 @@ import numpy as np
 from cupf.data.tables import is_pandas
 
 _UNEVEN = 1.5  # the longest gap over the shortest; months and changes of the clock stay below it
-_ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ][\d:.]+)?)?")  # the one way to write a date that cannot be misread
+# The one way to write a date that cannot be misread.
+_ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ][\d:.]+(Z|[-+][\d:]+)?)?)?")
 
 
 class Mismatch(NamedTuple):
@@ -38,7 +39,8 @@ def date_of(label: Any) -> np.datetime64 | None:
     """The same for one label."""
     if isinstance(label, str):
         with contextlib.suppress(ValueError):
-            return np.datetime64(label) if _ISO_DATE.fullmatch(label) else None
+            if found := _ISO_DATE.fullmatch(label):
+                return date_of(datetime.datetime.fromisoformat(label)) if found[3] else np.datetime64(label)
     if is_pandas(label, "Timestamp"):
         return label.to_datetime64()
     if is_pandas(label, "Period"):
@@ -61,9 +63,13 @@ def shown(date: np.datetime64) -> str:
     return str(np.datetime_as_string(date, "auto"))
 
 
-def disorder(index: Any, dates: np.ndarray, name: str) -> str | None:
-    """What is wrong with dates of which one is missing or goes back."""
-    if (missing := np.isnat(dates)).any():
+def disorder(index: Any, name: str, timed: bool) -> str | None:
+    """What is wrong with dates or durations that go back; or, unless the rows are `timed`, of which one is missing."""
+    levels = (index.get_level_values(k) for k in range(index.nlevels))
+    found = (each.to_numpy() if is_pandas(each, "TimedeltaIndex") else dates_of(each) for each in levels)
+    if (dates := next((each for each in found if each is not None), None)) is None:
+        return None
+    if not timed and (missing := np.isnat(dates)).any():
         return (
             f"{name} has no date in row {missing.argmax()}, and every row counts as a step. Drop a file's empty rows "
             f"with {name}[{name}.index.notna()], or pass {name}.to_numpy() if they are meant."
@@ -85,9 +91,16 @@ def look_transposed(along_time: Any, across: Any) -> bool:
     return len(along_time) == len(across) > 1 and dates_of(along_time) is None
 
 
-def are_uneven(index: Any, dates: np.ndarray) -> bool:
-    gaps = np.diff(index.asi8 if is_pandas(index, "PeriodIndex") else dates.view(np.int64))
-    return bool(gaps.size and gaps.max() > _UNEVEN * gaps.min())
+def gap_range(dates: np.ndarray) -> tuple[float, float] | None:
+    """The shortest and the longest, in seconds. None if there is no gap, or the dates go back."""
+    gaps = np.diff(dates.astype("M8[us]") if np.datetime_data(dates.dtype)[0] == "M" else dates) / np.timedelta64(
+        1, "s"
+    )
+    return (float(gaps.min()), float(gaps.max())) if gaps.size and gaps.min() >= 0 else None
+
+
+def are_uneven(gaps: tuple[float, float] | None) -> bool:
+    return gaps is not None and gaps[1] > _UNEVEN * gaps[0]
 
 
 def mismatch(index: Any, name: str, lead: Any, lead_name: str) -> Mismatch | None:

@@ -9,6 +9,7 @@ import numpy as np
 from cupf.data.inputs import Input, read_inputs
 from cupf.data.interpolated import Interpolator
 from cupf.data.labels import NO_LABELS, PLAIN, Labels, Reader
+from cupf.data.names import as_names, warn_of_crossed
 from cupf.data.observations import Observations, read_observations
 from cupf.data.timeline import NO_GAPS, GapRange, Timeline, count_substeps, read_timeline
 from cupf.engines.base import Span
@@ -69,12 +70,18 @@ class Series:
             if name not in self.inputs:
                 self.inputs[name] = Input(np.empty((1, 0, math.prod(shape))), shape)
 
-    def warn_of_unused_dates(self, program: Program) -> None:
+    def warn_of_labels(self, program: Program) -> None:
+        """Of those that the model's way of reading the data goes against."""
         if self.y is not None and self.y.uneven and (program.reads_dt or program.max_dt is not None):
             warn(
                 "y's dates are unevenly spaced and the model depends on the gaps, but without times every gap is 1. "
                 "Pass times, in the model's unit, or y.to_numpy() if every row is meant to be one step."
             )
+        tables = dict(self.labels.columns)
+        if self.y is not None and self.y.layout.names and program.observed and program.observed.names is None:
+            tables = {"y": as_names(self.y.layout.names)} | tables
+        if len(tables) > 1:
+            warn_of_crossed(tables)
 
     def most_substeps(self, program: Program) -> int:
         """Of any one step. Raises if the gaps do not suit the model."""
@@ -156,9 +163,9 @@ def read_series(
     n_steps = observations.parts[0].shape[1]
     timeline = read_timeline(times, n_steps, previous_time, first_step, earlier_gaps, single)
     if reader.leads or type(y) not in PLAIN:
-        if times is None and reader.check_dates(of_y=True, index=observations.index):
+        reader.check_dates(of_y=True, timed=times is not None, index=observations.index)
+        later = times is not None and n_steps and timeline.edges[1] > timeline.edges[0]
+        if n_steps and (reader.leads or single) and reader.note_dates(y, bool(later)) and times is None:
             observations = observations._replace(uneven=True)
-        if n_steps and (reader.leads or single):
-            reader.note_dates(y, later=times is not None and timeline.edges[1] > timeline.edges[0])
     rows = read_inputs(inputs, times, n_steps, reader)
     return Series(observations, timeline, rows, first_step, reader.labels)

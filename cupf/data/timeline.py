@@ -14,6 +14,7 @@ MAX_SUBSTEPS = 10**6
 _TOLERANCE = 1e-5  # relative: gaps that close are the same gap
 # Rounding may also have moved a gap by this fraction of its times, for those given in float64 and in float32.
 _ROUNDING, _COARSE_ROUNDING = 2.0**-51, 2.0**-23
+_ULP = 2.0**-52
 _MOST_ROUNDING = 0.125  # of a gap or a substep, so that a row left out of very coarse times still shows
 
 GapRange = tuple[float, float]
@@ -75,7 +76,7 @@ class Timeline(NamedTuple):
             raise ValueError(
                 f"The gaps between times, from t0 on, range from {least:.9g} to {greatest:.9g}, but the model would "
                 "treat them all alike. Use step.dt in its transition, set max_dt, or pass equally spaced times, "
-                "with NaN in y where nothing was observed."
+                "with NaN in y where nothing was observed. If the times should be even, round them."
             )
 
 
@@ -136,6 +137,9 @@ def read_timeline(
     if not n_steps:
         return _counted(previous_time, 0, earlier)
     edges = np.array((previous_time, times)) if single else np.concatenate(([previous_time], times), dtype=np.float64)
+    if rounding == _ROUNDING and (not single or 0 < abs(times - previous_time) <= _ULP * abs(times)):
+        edges = _snapped(edges)
+        times = edges.item(1) if single else times
     exempt = first_step == 0 and edges[0] == edges[1]
     if single:  # NumPy's overhead would show in `step`
         shortest = longest = times - previous_time
@@ -149,6 +153,14 @@ def read_timeline(
         raise _decreasing(edges, first_step)
     gap_range = min(earlier[0], least), max(earlier[1], greatest)
     return Timeline(edges, gap_range, shortest if shortest == longest else None, rounding)
+
+
+def _snapped(edges: np.ndarray) -> np.ndarray:
+    """A time that differs from the one before it only in its last bit, as 0.1 + 0.2 does from 0.3, is that time."""
+    same = np.abs(np.diff(edges)) <= _ULP * np.abs(edges[1:])
+    if not same.any():
+        return edges
+    return edges[np.maximum.accumulate(np.where(np.r_[False, same], 0, np.arange(len(edges))))]
 
 
 def _counted(previous_time: float, n_steps: int, earlier: GapRange) -> Timeline:

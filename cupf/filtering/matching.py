@@ -8,7 +8,7 @@ from cupf.data.names import as_names, listed, name_nothing, require_same_columns
 from cupf.data.observations import Observations
 from cupf.data.series import Series
 from cupf.device.cuda import Device
-from cupf.errors import ModelError, ObservationShapeError
+from cupf.errors import ModelError, ObservationShapeError, warn
 from cupf.filtering.compiled import CompiledFilter
 from cupf.filtering.options import Options, varied_of
 from cupf.ir.program import Program, Signature, Varied
@@ -44,7 +44,9 @@ class FilterCache:
             laid_out = traced.y
         elif len(series) > 1 or options.settings.history:
             options.require_room(len(series), compiled.program)
-            series.warn_of_unused_dates(compiled.program)
+            series.warn_of_labels(compiled.program)
+        elif y.uneven or series.labels.columns:
+            series.warn_of_labels(compiled.program)
         series.y = laid_out
         if laid_out is not None and laid_out.layout.names is not None and laid_out.layout != series.labels.channels:
             _remember_channels(series, laid_out.layout, compiled.program)
@@ -106,8 +108,19 @@ def trace_series(model: Any, series: Series, varied: tuple[Varied, ...]) -> tupl
             f"No row of y has all of {listed(y.layout.names or ())}, and this model reads them by position. Give one "
             "row every name, in the model's order and with None where a value is missing."
         )
-    series.warn_of_unused_dates(program)
+    if y.form == Form.ARRAY and hasattr(model, "log_density"):
+        _warn_of_numbered(program.observed.names or ())
+    series.warn_of_labels(program)
     return program, replace(series, y=_laid_out(y, program))
+
+
+def _warn_of_numbered(names: tuple[Any, ...]) -> None:
+    """To NumPy such data are a plain array, so `y[1]` may be meant as the second value."""
+    if any(name != k and name in range(len(names)) for k, name in enumerate(names)):
+        warn(
+            f"The columns of y are labelled {listed(names)}, and log_density's y[k] is the one of that label, not that "
+            "position. Label them with text, or pass a plain array."
+        )
 
 
 def _completed(y: Observations, expected: Layout | None) -> Layout | None:

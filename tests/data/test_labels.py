@@ -370,3 +370,66 @@ def test_advance_matches_columns_by_name(make64, xp):
     pf, particles = make64(Named(), 2), xp.asarray(np.tile([[-50.0], [0.0]], (3, 1, 1)))
     y = pd.DataFrame({"b": np.nan, "a": [-22.0] * 3})  # nearer to 0 as `a`, and to -50 as `b`
     assert_same(pf.advance(particles, xp.zeros((3, 2)), y)[0], np.zeros((3, 2, 1)))
+
+
+class Drifting(Still):
+    def transition(self, x, step):
+        return x + 0 * step.dt
+
+    def observation(self, x, step):
+        return Normal(x + step.inputs.get("u", 0.0), 1.0)
+
+
+def test_towns_that_are_the_columns_of_two_vectors_are_not_crossed_in_silence():
+    y, means = pd.DataFrame(Y, columns=TOWNS), pd.DataFrame([[0.0, 10.0]] * 3, columns=TOWNS)
+    pf, crossed = on_cpu(Drifting()), means[TOWNS[::-1]]
+    assert_close(pf.run(y, inputs={"u": means}).log_likelihood, TERMS.sum())
+    for data, inputs in [(y, {"u": crossed}), (Y, {"u": means, "v": crossed})]:
+        with pytest.warns(RuntimeWarning, match=r"are \['Mold', 'London'\], and those of .* reads both by position"):
+            pf.run(data, inputs=inputs)
+    with pytest.warns(RuntimeWarning, match="reads both by position"):
+        on_cpu(Drifting()).step(y.iloc[0], inputs={"u": crossed.iloc[0]})
+
+
+BACKWARDS = {
+    "zoned text": pd.Index([f"2024-03-0{day} 00:00:00+09:00" for day in (3, 2, 1)]),
+    "durations": pd.to_timedelta([3, 2, 1], "s"),
+    "a level": pd.MultiIndex.from_product([["London"], DAYS[::-1]]),
+}
+
+
+@pytest.mark.parametrize("index", BACKWARDS.values(), ids=BACKWARDS)
+def test_any_dates_that_go_back_are_told(index):
+    with pytest.warns(RuntimeWarning, match="go back in row 1"):
+        on_cpu(Drifting()).run(pd.Series(0.0, index))
+    on_cpu(Drifting()).run(pd.Series(0.0, index[::-1]))
+
+
+def test_times_do_not_excuse_dates_that_go_back():
+    with pytest.warns(RuntimeWarning, match="go back in row 1"):
+        on_cpu(Drifting(), t0=0).run(pd.Series(0.0, DAYS[::-1]), times=[1, 2, 3])
+
+
+def test_a_hole_in_the_dates_is_told_wherever_the_series_is_cut():
+    y, pf = pd.DataFrame({"a": 0.0}, pd.to_datetime(["2024-01-01", "2024-01-02", "2024-03-01"])), on_cpu(Drifting())
+    pf.step(y.iloc[0]), pf.step(y.iloc[1])
+    for call, last in [(copy.copy(pf).extend, y[2:]), (pf.step, y.iloc[2])]:
+        with pytest.warns(RuntimeWarning, match="unevenly spaced"):
+            call(last)
+
+
+def test_what_numpy_would_read_otherwise_runs_with_a_warning():
+    xarray, polars = pytest.importorskip("xarray"), pytest.importorskip("polars")
+    dated = pd.Series([1.0, 2.0, 4.0], DAYS)
+    with pytest.warns(RuntimeWarning, match="is dated"):
+        lagged = on_cpu(Drifting()).run(xarray.DataArray(dated[1:]), inputs={"u": xarray.DataArray(dated[:-1])})
+    assert_close(lagged.increments, stats.norm.logpdf([1, 2]))
+    with pytest.warns(RuntimeWarning, match="is square"):
+        on_cpu(Drifting(), batch=2).run(PerFilter(polars.DataFrame({"a": [0, 0], "b": [1, 1]})))
+
+    class Second(Still):
+        def log_density(self, y, x, step):
+            return -y[1]
+
+    with pytest.warns(RuntimeWarning, match="label, not that position"):
+        on_cpu(Second()).run(xarray.DataArray(Y, {"channel": [1, 2]}, ("time", "channel")))

@@ -137,7 +137,8 @@ def test_dates_that_disagree_with_the_rows_are_refused(dates):
         pf.run(y, inputs={"rain": y.set_axis(dates[1:])})
 
     assert pf.run(y.set_axis(dates[[0, 1, 1, 4]])).log_likelihood == expected
-    assert pf.run(y.set_axis(dates[:0:-1]), times=[1, 2, 3, 4]).log_likelihood == expected
+    with pytest.warns(RuntimeWarning, match="go back in row 1"):
+        assert pf.run(y.set_axis(dates[:0:-1]), times=[1, 2, 3, 4]).log_likelihood == expected
     assert pf.run(y, inputs={"same": y, "plain": pd.Series(SERIES)}).log_likelihood == expected
 
 

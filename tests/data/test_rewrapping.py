@@ -73,6 +73,7 @@ def outcome(function, *arguments):
     """The result, or None if there was a message about the labels."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
+        warnings.filterwarnings("ignore", ".* is square")  # they are square so that no shape can settle them
         try:
             return function(*arguments)
         except (ValueError, RuntimeWarning) as error:

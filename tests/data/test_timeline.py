@@ -141,6 +141,13 @@ def test_rows_at_one_time_see_the_same_interval(make64):
     assert_close(pf.forecast(times=[3, 4, 4], n_paths=1).states, [[5, 5, 5]])
 
 
+@pytest.mark.parametrize("times", [[0.3, 0.1 + 0.2], [0.1 + 0.2, 0.3]])
+def test_times_that_differ_in_the_last_bit_are_one_time(make64, times):
+    pf, exact = make64(Cases(), 100, t0=0), stats.poisson.logpmf([1, 1], 1.5)
+    assert_close([pf.step(1, time=time).increments for time in times], exact)
+    assert_close(pf.run([1, 1], times=times).increments, exact)
+
+
 STAMPS = {
     "seconds since 1970": (1.7e9 + np.arange(201) / 100, 0.01),
     "Julian days": (2_460_000 + np.arange(201) / 86_400, 1 / 86_400),

@@ -41,6 +41,7 @@ def test_a_filter_that_collapses_needs_a_proposal(device, fit, monkeypatch):
 @pytest.mark.parametrize(
     ("model", "y"), [(Walk(noise=0.3), WALK_Y), (Walk(noise=0.02), [0.0, 0.3, 0.1])], ids=["outliers", "narrow"]
 )
+@pytest.mark.filterwarnings("ignore:The filter collapsed")
 def test_the_number_of_particles_that_is_advised_suffices(device, fit, model, y):
     """Outliers need more than the root of the number would say, and a narrow density far fewer."""
     _, count = advice(fit(model, y, 10, device))

@@ -1,6 +1,7 @@
 """Runs a piece of model code on many states: through the filter on either device, or as C built with g++."""
 
 import ctypes
+import warnings
 
 import numpy as np
 import pytest
@@ -139,7 +140,10 @@ def results_of(backend, dtype, pieces, starts, particles=1, **options):
             built.run(stage, states, program.constants(varied), lambda each: float(each.kind == "dt"))
     else:
         settings = {"record": ("history",), "dtype": dtype, "device": backend, "seed": 1}
-        states = cupf.ParticleFilter(model, particles, vary=varied, **settings).run([0.0]).history.particles[:, 0]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* above 2.24")  # operations are tried on huge values too
+            result = cupf.ParticleFilter(model, particles, vary=varied, **settings).run([0.0])
+        states = result.history.particles[:, 0]
     results = states.astype(np.float64)
     for name, code in _CODES.items():
         results[results == code] = float(name)

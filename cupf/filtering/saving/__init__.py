@@ -144,10 +144,12 @@ def _written(labels: Labels) -> dict[str, Any]:
     return labels._asdict() | {"channels": channels, "last_date": date}
 
 
-def _labels(filters: Any, columns: Any, channels: Any, by_position: bool, last_date: Any) -> Labels:
+def _labels(
+    filters: Any, columns: Any, channels: Any, by_position: bool, last_date: Any, date_gaps: Any = None
+) -> Labels:
     columns = {name: tuple(names) for name, names in columns.items()}
     date = None if last_date is None else np.datetime64(last_date)
-    return Labels(_tuples(filters), columns, channels and _layout(channels), by_position, date)
+    return Labels(_tuples(filters), columns, channels and _layout(channels), by_position, date, _tuples(date_gaps))
 
 
 def _layout(fields: dict[str, Any]) -> Layout:

@@ -109,6 +109,7 @@ def test_threads_keep_their_own_values(module):
     assert [future.result().mean[0] for future in futures] == list(range(20)) and module.RATE == 19
 
 
+@pytest.mark.filterwarnings("ignore:if2 did not reach")
 def test_a_fit_keeps_its_values_and_its_model_does_not(module):
     fit = cupf.if2(module.Drift(), Y, {"noise": (0.1, 9)}, 4, starts=2, iterations=2, seed=1, device="cpu")
     posterior = cupf.pmmh(
