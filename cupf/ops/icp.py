@@ -15,6 +15,7 @@ from cupf.ops.cross_covariance import PairMoments, check_clouds, pair_moments
 
 _SMALLEST, _LARGEST = 1e-100, 1e100  # of a cloud's coordinates, so that sums of squares are neither zero nor infinite
 _SUMS_ROUNDING = 1e-13  # of a covariance, as a fraction of its largest singular value
+_LOOSEST = 1e-6  # of the pairs' size: a fit that is still far off can change its rmse by little more
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,7 @@ def icp(
     Starting from the transform `init`, each iteration pairs every source point with its nearest target point, if that
     is closer than `max_distance`, and fits those pairs by least squares. It has converged once `fitness` changes by
     less than `tolerance`, and `inlier_rmse` by that fraction of the pairs' size at most, so the unit does not matter.
+    A tolerance above 1e-6 loosens only the test of `fitness`.
     Pairs in a line leave a free axis, about which the cloud is not turned. If that leaves part of `source` unplaced,
     there is a warning, and `converged` is False.
     """
@@ -178,9 +180,9 @@ def _has_settled(before: PairMoments, after: PairMoments, points: int, tolerance
         return False
     # The size is three radii each way. A few far points would inflate it, so the pairs' distances cap it.
     size = min(6 * _radius(after), 1000 * _rmse(after))
-    # Rounding keeps changing the distances of an exact fit. At the default tolerance this allows some tens of ulps.
-    least_size = 1e-8 * (float(np.linalg.norm(after.target_mean)) + _radius(after))
-    return abs(_rmse(after) - _rmse(before)) <= tolerance * max(size, least_size)
+    # Rounding keeps changing the distances of an exact fit, by up to some tens of ulps.
+    rounding = 1e-14 * (float(np.linalg.norm(after.target_mean)) + _radius(after))
+    return abs(_rmse(after) - _rmse(before)) <= max(min(tolerance, _LOOSEST) * size, rounding)
 
 
 def _radius(moments: PairMoments) -> float:

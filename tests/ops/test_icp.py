@@ -108,6 +108,15 @@ def test_the_unit_and_the_origin_do_not_matter(xp, unit, origin, same_points):
     assert (fit.fitness, fit.iterations, fit.converged) == (plain.fitness, plain.iterations, True)
 
 
+@pytest.mark.parametrize("tolerance", [1e-4, 1e-3, 1e-2, 1])
+@pytest.mark.parametrize(("unit", "origin"), [(1000, 0), (1e-3, 0), (1, 1e8)])
+def test_a_loose_tolerance_does_not_end_the_fit_early(xp, tolerance, unit, origin):
+    target = surface(900) * [1, 1, 0.25]
+    source, target = (cloud * unit + origin for cloud in (moved(target, rigid([0, 0, 0.15], [0.1, 0.05, 0])), target))
+    fit = cupf.icp(xp.asarray(source), xp.asarray(target), 0.5 * unit, tolerance=tolerance)
+    assert fit.converged and np.abs(moved(source, to_host(fit.transform)) - target).max() < 1e-5 * unit
+
+
 def test_a_far_point_does_not_end_the_fit_early(xp):
     target, truth = np.concatenate([surface(900), [[0, 0, 1e6]]]), rigid([0, 0, 0.3], [0, 0, 0])
     fit = cupf.icp(xp.asarray(moved(target, np.linalg.inv(truth))), xp.asarray(target), np.inf)
