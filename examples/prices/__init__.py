@@ -12,16 +12,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from .cells import date_style, is_gap, is_number, read_dates, read_numbers
+from .cells import date_style, is_gap, is_number, read_dates, read_numbers, unit
+from .columns import cells_of, check_commas, check_fields, date_rank, is_price_name, lacks_first_name, price_column
 
 LAYOUT = """The file should be UTF-8 text, with a column of dates and one of prices:
 
     date,price
     2020-01-02,0.8483
     2020-01-03,0.8512"""
-DATE_NAMES = ("date", "datetime", "timestamp", "observation date", "datum", "fecha", "data", "time", "day", "year")
-PRICE_NAMES = ("adj close", "adjusted close", "close", "close/last", "price", "rate", "last", "obs value", "value")
-NOT_PRICES = re.compile(r"vol(ume)?|notes?|comments?|.*%.*")
 COMMENT_OR_TOTAL = re.compile(r"#(?!#+$|[A-Z/]+!?$)|(?i:.*total)")  # ##### and #REF! are a spreadsheet's errors
 LIKE_A_DATE = re.compile(r"^\d+\D+\d|^\w+ \d+, \d|^\d{5}|^#[#A-Z]")
 SAMPLE = 1000  # the lines in which the separator and the dates are looked for
@@ -34,12 +32,18 @@ def read_prices(path, column=None, dates=None, decimal=None):
     `column` is the prices' name or number; `dates` is "dmy", "mdy" or "ymd"; `decimal` is "point" or "comma".
     """
     try:
-        rows, date_at, style = _read_rows(Path(path).read_text("utf-8-sig"))
+        rows, separator, date_at, style = _read_rows(Path(path).read_text("utf-8-sig"))
         above, header_line, data = _split(rows, date_at, style)
-        price_at, name = _price_column(above, header_line, data, date_at, column)
+        if header_line and lacks_first_name(above[header_line], data, date_at, separator):
+            above[header_line] = ["", *above[header_line]]
+        header = above.get(header_line) or [f"column {at + 1}" for at in range(max(map(len, data.values()), default=0))]
+        check_fields(header, data, date_at)
+        price_at = price_column(header, above, data, date_at, column)
+        if separator == "," and not column:
+            check_commas(header, data, price_at)
         _check_notes({line: rows[line] for line in rows if line > header_line}, data, date_at, price_at)
-        prices = read_numbers(_column(data, price_at), name, decimal)
-        return _series(list(data), read_dates(_column(data, date_at), dates), prices).rename(name)
+        prices = read_numbers(cells_of(data, price_at), header[price_at], decimal)
+        return _series(list(data), read_dates(cells_of(data, date_at), dates), prices).rename(header[price_at])
     except UnicodeDecodeError:
         raise ValueError(f'Cannot read {path}: it is not UTF-8 text. Save it as "CSV UTF-8".\n\n{LAYOUT}') from None
     except (OSError, ValueError, csv.Error) as error:
@@ -47,7 +51,7 @@ def read_prices(path, column=None, dates=None, decimal=None):
 
 
 def _read_rows(text):
-    """The rows, and the column and style of their dates. The separator is the one that sets the most dates apart."""
+    """The rows, the separator that sets the most dates apart, and the column and style of those dates."""
     sample = "\n".join(text.split("\n")[:SAMPLE])
     found = {separator: _date_column(_rows(sample, separator)) for separator in ",;\t| "}
     separator = max(found, key=lambda each: found[each][0] / (2 if each == " " else 1))  # titles have spaces too
@@ -56,7 +60,7 @@ def _read_rows(text):
         raise ValueError("it is empty.")
     if not count:
         lines = list(rows)
-        if any(_key(cell) in DATE_NAMES for cell in rows[lines[-1]]) or not re.search(r"\n.*\d", text.strip()):
+        if any(map(date_rank, rows[lines[-1]])) or not re.search(r"\n.*\d", text.strip()):
             raise ValueError("it has a header, but no rows of data below it.")
         line = lines[len(lines) // 2]
         raise ValueError(
@@ -67,13 +71,15 @@ def _read_rows(text):
         swallowed = "\n".join(cell.partition("\n")[2] for cell in row if "\n" in cell)
         if swallowed and _date_column(_rows(swallowed, separator))[0]:
             raise ValueError(f"line {line} opens a quote that runs on into other rows. Close it, or remove it.")
-    return rows, date_at, style
+    return rows, separator, date_at, style
 
 
 def _rows(text, separator):
     """The rows that are not empty, by the line on which each begins."""
     reader, rows, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), {}, 1
     for row in reader:
+        if separator == " " and row[:1] == ["#"]:  # a comment's mark, as np.savetxt puts before a header, is no field
+            row = [" ".join(row[:2]), *row[2:]]
         if any(cells := [cell.strip() for cell in row]):
             rows[line] = cells
         line = reader.line_num + 1
@@ -87,8 +93,8 @@ def _date_column(rows):
         for at, cell in enumerate(row if len(row) > 1 else []):
             if (style := date_style(cell)) and (style != "number" or ranks[at]):
                 counts[at, style] += 1
-            elif _key(cell) in DATE_NAMES:
-                ranks[at] = max(ranks[at], len(DATE_NAMES) - DATE_NAMES.index(_key(cell)))
+            else:
+                ranks[at] = max(ranks[at], date_rank(cell))
 
     def likeness(found):
         at, style = found
@@ -100,7 +106,7 @@ def _date_column(rows):
 
 def _split(rows, date_at, style):
     """The rows above the data, the line of the header among them (0 for none), and the data."""
-    dates = _column(rows, date_at)
+    dates = cells_of(rows, date_at)
     others = {line: row[:date_at] + row[date_at + 1 :] for line, row in rows.items()}
     dated = [line for line in rows if date_style(dates[line]) == style and not rows[line][0].startswith("# ")]
     priced = [line for line in dated if re.search(r"\d", "".join(others[line]))] or dated or [0]
@@ -109,8 +115,7 @@ def _split(rows, date_at, style):
     above = {line: row for line, row in rows.items() if line < priced[0] and line not in dated}
 
     def likeness(line):
-        names = {_key(cell) for cell in others[line]} - {""}
-        return _key(dates[line]) in DATE_NAMES, not names.isdisjoint(PRICE_NAMES), bool(dates[line]), line
+        return date_rank(dates[line]) > 0, any(map(is_price_name, others[line])), bool(dates[line]), line
 
     def may_be_header(line):
         mistyped = LIKE_A_DATE.search(dates[line]) and any(map(is_number, others[line]))
@@ -120,40 +125,15 @@ def _split(rows, date_at, style):
     return above, header_line, {line: rows[line] for line in sorted(dated) if line > header_line}
 
 
-def _price_column(above, header_line, data, date_at, wanted):
-    """The column of the prices, and its name."""
-    header = above.get(header_line) or [f"column {at + 1}" for at in range(max(map(len, data.values()), default=0))]
-    named = [at for at, name in enumerate(header) if name and at != date_at]
-    for line, row in data.items():
-        if len(row) > len(header) and any(map(is_number, row[max(date_at, *named) + 1 :])):
-            raise ValueError(f"line {line} has more fields than the header. Put quotes round any commas in prices.")
-    cells = {at: _column(data, at).values() for at in range(len(header)) if at != date_at}
-    empty = {at for at in cells if all(map(is_gap, cells[at]))}
-
-    if wanted:  # any row above may name a column, as the tickers do in a file of yfinance's
-        names = {at: [str(at + 1), header[at], *_column(above, at).values()] for at in cells}
-        fitting = [at for at in cells if wanted.strip().lower() in map(str.lower, names[at])]
-    else:
-        fitting = [at for at in named if not NOT_PRICES.fullmatch(_key(header[at]))]
-        fitting = [at for at in fitting if at in empty or any(map(is_number, cells[at]))] or fitting or named
-    usual = [[at for at in fitting if _key(header[at]) == name] for name in PRICE_NAMES]
-    fitting = min(filter(None, usual), key=empty.issuperset, default=fitting)  # the first that has prices
-    if len(fitting) != 1:
-        columns = ", ".join(f"{at + 1} {header[at]!r}" for at in cells if header[at] or at not in empty)
-        raise ValueError(f"choose the prices among the columns {columns}, with --column NAME or --column NUMBER.")
-    if fitting[0] in empty:
-        raise ValueError(f"column {header[fitting[0]]!r} is empty. Fill in its prices, or pass another with --column.")
-    return fitting[0], header[fitting[0]]
-
-
 def _check_notes(rows, data, date_at, price_at):
-    """A price whose date is missing or mistyped must not pass for a note, as a total or a comment does."""
-    dates, prices = _column(rows, date_at), _column(rows, price_at)
+    """A price whose date is missing or mistyped must not pass for a note, as a total, a comment or a unit does."""
+    dates, prices = cells_of(rows, date_at), cells_of(rows, price_at)
     priced = [line for line in data if not is_gap(prices[line])]
     for line, row in rows.items():
         if line in data or not is_number(prices[line]) or COMMENT_OR_TOTAL.match(next(filter(None, row))):
             continue
-        if priced[0] < line < priced[-1] or is_gap(dates[line]) or LIKE_A_DATE.search(dates[line]):
+        undated = is_gap(dates[line]) and unit(prices[line]) == unit(prices[priced[0]])  # "1000 USD" may be a unit
+        if priced[0] < line < priced[-1] or undated or LIKE_A_DATE.search(dates[line]):
             raise ValueError(f"line {line} has a price, but {dates[line]!r} is no date. Write it as the others are.")
 
 
@@ -175,12 +155,3 @@ def _series(lines, dates, prices):
             "If points separate thousands, pass --decimal comma."
         )
     return pd.Series(table.price.to_numpy(), pd.DatetimeIndex(table.local.to_numpy()))
-
-
-def _column(rows, at):
-    return {line: row[at] if at < len(row) else "" for line, row in rows.items()}
-
-
-def _key(name):
-    """A column's name without its case, unit and punctuation: "<CLOSE>" and "Close (USD)" are both "close"."""
-    return " ".join(re.sub(r"\([^%]*\)|\[[^%]*\]|[<>*#._]", " ", name).lower().split())

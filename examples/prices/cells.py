@@ -12,7 +12,7 @@ ORDERS = ("dmy", "mdy", "ymd")
 MARKS = {"point": (".", ","), "comma": (",", ".")}  # the decimal mark, and what may then separate thousands
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 
-GAP = re.compile(r"[-–—.]*|#?n[./]?a\.?|<na>|nan|nd|null|none", re.IGNORECASE)
+GAP = re.compile(r"[-–—.]*|#?n[./]?a\.?|#n/a .*|<na>|-?nan|-?1\.#(ind|qnan)|nd|null|none", re.IGNORECASE)
 # A number, between the two places where its unit may be.
 NUMBER = re.compile(r"([^\d:(−-]*?)\s*\+?([.,]?\d(?:[\d.,'’\s]*\d)?\.?(?:[eE][-+]?\d+)?)\s*([^\d)−-]*)")
 DATE_AND_TIME = re.compile(
@@ -32,7 +32,19 @@ def is_gap(cell):
 
 
 def is_number(cell):
-    return bool(NUMBER.fullmatch(cell.lstrip("-−")))
+    return unit(cell) is not None and not is_gap(cell)
+
+
+def is_split_number(start, separator, end):
+    """Whether two cells may be one positive number, which lacked its quotes."""
+    found = NUMBER.fullmatch(start + separator + end)
+    return bool(found and is_number(start) and is_number(end) and _numbers(found[2]))
+
+
+def unit(cell):
+    """What is written round a number, such as "$". None if `cell` is no number."""
+    found = NUMBER.fullmatch(cell.lstrip("-−"))
+    return found and (found[1] + found[3]).strip()
 
 
 def date_style(cell):
@@ -43,7 +55,7 @@ def date_style(cell):
 def read_numbers(cells, name, decimal=None):
     """The prices in `cells`, which are keyed by line, with NaN for a gap. All have the same unit or sign, if any."""
     parts = {line: NUMBER.fullmatch(cell) for line, cell in cells.items() if not is_gap(cell)}
-    units = {line: found and (found[1] + found[3]).strip() for line, found in parts.items()}
+    units = {line: unit(cells[line]) for line in parts}
     usual = statistics.mode(units.values())
     readings = {line: _numbers(found[2]) if found and units[line] == usual else {} for line, found in parts.items()}
     fitting, line = _common_forms(readings, [decimal] if decimal else MARKS)

@@ -72,11 +72,28 @@ SAME = {
     "Stooq": table("<TICKER>,<DATE>,<TIME>,<OPEN>,<CLOSE>", "ABC,{},000000,7,{}", [20200102, 20200103, 20200113]),
     "a currency": table("Datum;Kurs", "{};{} €").replace(".", ","),
     "a unit in the name": table("Date,Open (USD),Close (USD)", "{},7,USD {}"),
+    "a close beside a turnover": table("Date,Open Price,Close Price,Last,Value", "{},7,{},8,9"),
+    "a closing price": table("Date,Closing Price,Rate", "{},{},9"),
+    "an adjusted closing price": table("Date,ClosePrice,Adj. Closing Price", "{},7,{}"),
+    "a weak name with no rival": table("Date,Ticker,Rate,Change,Volume,Flag", "{},ABC,{},0.1,100,"),
+    "row numbers": pd.DataFrame({"date": DATES, "price": PRICES}).to_csv(index_label=False),
+    "row numbers, date last": pd.DataFrame({"price": PRICES, "date": DATES}).to_csv(index_label=False),
+    "row names that are dates": pd.DataFrame({"Close": PRICES, "Open": 7.5}, DATES).to_csv(index_label=False),
+    "row names, other names": table("when,ABC", "a,{},{}"),
+    "row names and a time": table("Date,Time,Close,Note", "a,{},16:00,{},up"),
+    "R's write.table": '"date" "price"\n"1" 2020-01-02 1.5\n"2" 2020-01-03 1.25\n"3" 2020-01-13 2\n',
+    "a comma ends each row": table("Day,When,Open,Close", "Mon,{},7,{},"),
+    "words beyond the header": table("id,when,price", "a,{},{},USD"),
+    "np.savetxt": table("# ABC\n# date open close", "{} 7 {}") + "# 2020-01-14 7 9\n",
+    "a column named #": table("# date price", "1 {} {}"),
+    "a count beside the prices": table("date,price,trades", "{},{},12"),
     "exponents": table("date,price", "{},{:E}"),
     "days of a spreadsheet": table("date,price", dates=[43832, 43833, 43843]),
     "Unix time": table("time,close", dates=[1577923200, 1578009600, 1578873600]),
     "Unix time in milliseconds": table("time,close", dates=[1577923200000, 1578009600000, 1578873600000]),
 }
+for units in (",USD/100g", ",EUR/m3", ",1000 USD", "-,US$/1000 cu ft", ",'000"):
+    SAME[units] = table("date,price\n" + units)
 for form in (
     *("%d-%b-%y", "%d/%m/%y", "%m/%d/%y", "%d.%m.%y", "%Y/%m/%d", "%Y年%m月%d日", "%d%b%Y", '"%A, %B %d, %Y"'),
     *("%m/%d/%Y 12:00:00 AM", "%Y-%m-%dT00:00:00.000Z", "%Y-%m-%d 00:00:00+09:00", "%Y-%m-%d 00:00 -0500"),
@@ -95,7 +112,7 @@ def test_iso_dates_are_never_ambiguous(read):
     assert read("date,price\n2020-02-01,2\n2020-01-03,1\n").index.month.tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("gap", ["", "NA", "n/a", "null", ".", "-", "#N/A", "ND", "NaN"])
+@pytest.mark.parametrize("gap", [".", "-", "ND", "#N/A Invalid Security", *sorted(pd.io.parsers.readers.STR_NA_VALUES)])
 def test_a_missing_price_stays_missing(gap, read):
     np.testing.assert_array_equal(read(CLEAN.replace("1.25", gap) + "2020-01-14,3"), [1.5, np.nan, 2, 3])
 
@@ -159,7 +176,30 @@ def test_options_settle_what_is_ambiguous(read):
         read(SAME["month first"], dates="dmy")
 
 
+def test_whole_prices_beside_small_numbers(read):
+    whole = [1113, 1114, 1115]
+    assert read(table("date,price,note", "{},{},90", prices=whole), column="price").tolist() == whole
+    assert read(table("date;price;note", "{};{};90", prices=whole)).tolist() == whole
+    assert read(table("date,price,volume", "{},{},900", prices=whole)).tolist() == whole
+    numbered = pd.DataFrame({"price": whole, "date": DATES, "open": 7}).to_csv(index_label=False)
+    assert read(numbered).tolist() == read(numbered, column="price").tolist() == whole
+
+
 REFUSED = {
+    "a weak name and a rival": (table("Date,Gold,Value", "{},{},9"), "2 'Gold', 3 'Value', with --column"),
+    "two weak names": (table("Date,Last,Rate", "{},{},9"), "2 'Last', 3 'Rate', with --column"),
+    "a decimal comma in every row": (table("when,price", "{},1113,90"), "line 2 has more fields"),
+    "a decimal comma before the date": (table("price,date", "1113,90,{}"), "line 2 has more fields"),
+    "a thousands comma before the date": (table("price,date", "1,11{1},{0}"), "line 2 has more fields"),
+    "a decimal comma after an id": (table("id,when,price", "a,{},1113,90"), "line 2 has more fields"),
+    "an unnamed last column": (table("when,price", "{},{},7.5"), "line 2 has more fields.*every column a name"),
+    "decimals in an unnamed column": (table("date,price,", "{},1113,90"), "line 2, '1113,90'.*comma.*--column 2"),
+    "decimals in a named column": (table("date,price,source", "{},1113,90"), "'1113,90'.*unquoted decimal comma"),
+    "decimals among notes": (table("date,price,note", "{},{},").replace("1.25,", "1,0845"), "line 3, '1,0845'"),
+    "thousands in an unnamed column": (table("date,price,", "{},1,11{}"), "'1,111.5'.*thousands comma"),
+    "a date in three columns": ("year,month,day,price\n2020,1,2,1.5\n2020,1,3,2\n", "the day has a column of its own"),
+    "a date in two columns": ("Year,Month,ABC\n2020,1,1.5\n2020,2,2\n", "the month has a column of its own"),
+    "missing first date": (CLEAN.replace("2020-01-02", ""), "line 2 has a price, but '' is no date"),
     "unquoted decimal commas": (CLEAN.replace(".", ","), "line 2 has more fields.*commas in prices"),
     "unquoted thousands": (table("Date,Close,Volume", "{},1,11{},100"), "line 2 has more fields"),
     "open quote": (table("date,price,notes", "{},{},").replace("1.25,", '1.25,"up'), "line 3 opens a quote"),
