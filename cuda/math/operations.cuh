@@ -99,40 +99,54 @@ __device__ __forceinline__ bool is_index(T index, long long size) {
 template <int N>
 constexpr int UNROLLED = N <= 6 ? 2 * N : 1;
 
-// Replaces a positive semidefinite matrix, whose lower half is read, by its lower factor. A pivot that is zero but
-// for rounding gives a column of zeros, and any other matrix gives NaN. A pivot's rounding comes from all the
-// variances that were subtracted from its own, and `sizes` adds those up (Higham 1990).
+// Factors the lower half in place. A pivot that is zero but for rounding gives a column of zeros (Higham 1990), and a
+// negative one gives NaN from there on.
 template <int N, class T>
-__device__ __forceinline__ void cholesky(T (&matrix)[N * N]) {
-  const T eps = sizeof(T) == 4 ? T(0x1p-23) : T(0x1p-52);
+__device__ __forceinline__ void factor_lower(T (&matrix)[N * N], const T (&variances)[N]) {
+  const T root_eps = sizeof(T) == 4 ? T(3.4526698e-4) : T(0x1p-26);
   const T least = sizeof(T) == 4 ? T(6.4155305e-6) : T(0x1p-39);  // eps^(3/4)
-  const T given = sizeof(T) == 4 ? T(0x1p-8) : T(0x1p-16);          // how far off the entries themselves may be
-  T variances[N], sizes[N], largest = 0;
-#pragma unroll UNROLLED<N>
-  for (int j = 0; j < N; ++j) largest = fmax(largest, sizes[j] = variances[j] = matrix[j * N + j]);
-  const auto slack = [&](int j) { return given * fmin(sizes[j], largest) + 16 * eps * sizes[j]; };
 #pragma unroll UNROLLED<N>
   for (int j = 0; j < N; ++j) {
-    const T pivot = matrix[j * N + j];
-    const bool positive = pivot > fmax(least * variances[j], 4 * eps * sizes[j]);
-    bool semidefinite = pivot >= -slack(j);
-    if (!positive) {
+    const T pivot = matrix[j * N + j], slack = root_eps * variances[j];
+    bool semidefinite = pivot >= -slack;
 #pragma unroll UNROLLED<N>
-      for (int i = j + 1; i < N; ++i)
-        semidefinite &= matrix[i * N + j] * matrix[i * N + j] <= slack(j) * (variances[i] + slack(i));
-    }
-    const T root = positive ? sqrt(pivot) : semidefinite ? 0 * pivot : T(not_a_number());
-    const T growth = positive ? sizes[j] / pivot : 0;
+    for (int i = j + 1; i < N; ++i) semidefinite &= matrix[i * N + j] * matrix[i * N + j] <= slack * variances[i];
+    const T root = pivot > least * variances[j] ? sqrt(pivot) : semidefinite ? 0 * pivot : T(not_a_number());
     matrix[j * N + j] = root;
 #pragma unroll UNROLLED<N>
     for (int i = j + 1; i < N; ++i) {
       const T entry = matrix[i * N + j] = root == 0 ? T(0) : matrix[i * N + j] / root;
-      matrix[j * N + i] = 0;
-      sizes[i] += entry * entry * growth;
 #pragma unroll UNROLLED<N>
       for (int k = j + 1; k <= i; ++k) matrix[i * N + k] -= entry * matrix[k * N + j];
     }
   }
+}
+
+// Replaces a positive semidefinite matrix, whose lower half is read, by its lower factor; any other gives NaN. Rounding
+// may have left a singular one indefinite. Its variances are then raised, by the least factor that will do.
+template <int N, class T>
+__device__ __forceinline__ void cholesky(T (&matrix)[N * N]) {
+  const T eps = sizeof(T) == 4 ? T(0x1p-23) : T(0x1p-52), most_jitter = sizeof(T) == 4 ? T(0x1p-9) : T(0x1p-16);
+  const auto each_below_diagonal = [](auto visit) {
+#pragma unroll UNROLLED<N>
+    for (int i = 1; i < N; ++i)
+#pragma unroll UNROLLED<N>
+      for (int j = 0; j < i; ++j) visit(i * N + j, j * N + i);
+  };
+  // The upper half keeps the entries, for another try.
+  T variances[N];
+#pragma unroll UNROLLED<N>
+  for (int j = 0; j < N; ++j) variances[j] = matrix[j * N + j];
+  each_below_diagonal([&](int below, int above) { matrix[above] = matrix[below]; });
+#pragma unroll 1
+  for (T jitter = eps;; jitter *= 4) {
+    factor_lower<N>(matrix, variances);
+    if (matrix[N * N - 1] == matrix[N * N - 1] || jitter > most_jitter) break;
+#pragma unroll UNROLLED<N>
+    for (int j = 0; j < N; ++j) matrix[j * N + j] = variances[j] * (1 + jitter);
+    each_below_diagonal([&](int below, int above) { matrix[below] = matrix[above]; });
+  }
+  each_below_diagonal([&](int, int above) { matrix[above] = 0; });
 }
 
 // Replaces a matrix by its inverse: Gauss-Jordan elimination with partial pivoting. A zero pivot gives NaN.

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from cupf.distributions._algebra import checked, to_double, to_real, total
+from cupf.distributions._algebra import checked, to_double, to_real, total, without_zero_loading
 from cupf.errors import ModelError
 from cupf.ir.graph import Tables
 from cupf.layout import Shape
@@ -99,7 +99,7 @@ class Independent(Distribution):
     def _log_terms(self, values: list[Symbol]) -> list[Symbol]:
         result = []
         for value, arguments in zip(values, self._components(), strict=True):
-            terms = self._component_terms(to_real(value), arguments)
+            terms = self._component_terms(to_real(value), tuple(map(without_zero_loading, arguments)))
             for hoisted in (True, False):
                 result.append(where(is_present(value), total(term for term in terms if term.hoisted == hoisted), 0))
         return result

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cupf.distributions import _draws as draws
-from cupf.distributions._algebra import log, ratio
+from cupf.distributions._algebra import log, ratio, without_zero_loading
 from cupf.distributions._base import Distribution, is_present
 from cupf.layout import Shape
 from cupf.symbolic import linalg
@@ -44,7 +44,7 @@ class MultivariateNormal(Distribution):
         terms: list[Symbol] = []
         whitened: list[Symbol] = []
         for k, weights in enumerate(symbols_of(linalg.cholesky(cov))):
-            residual = values[k] - mean[k] - linalg.inner(weights[:k], whitened)
+            residual = values[k] - without_zero_loading(mean[k]) - linalg.inner(weights[:k], whitened)
             whitened.append(where(present[k], ratio(residual, weights[k]), 0))
             terms.append(where(present[k], literal(-math.log(math.tau) / 2) - log(weights[k]), 0))
         return [*terms, literal(-0.5) * linalg.inner(whitened, whitened)]

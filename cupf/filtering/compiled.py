@@ -107,6 +107,8 @@ class CompiledFilter:
             results = results._replace(log_likelihood=np.where(state.failed_at < 0, total, -np.inf), **joined)
         if warns and (results.least_ess.item() if alone else results.least_ess.min()) < self._collapsed_below:
             warn_of_weights(self.options, series, state.failed_at, results.ess)
+        elif warns and self._rounding.applies:
+            self._rounding.of_weights(series, constants, results.log_likelihood, results.increments)
         if warns and self._rounding.counted:  # means are on the host already, where particles may not be
             self._rounding.at_end(few_of(state.particles) if results.mean is None else results.mean[:, -1])
         return state, results

@@ -11,7 +11,7 @@ from cupf.errors import ModelError
 from cupf.filtering.compiled import CompiledFilter
 from cupf.filtering.diagnostics.rounding import RoundingCheck, few_of
 from cupf.filtering.diagnostics.times import TimesCheck
-from cupf.filtering.diagnostics.weights import warn_of_weights
+from cupf.filtering.diagnostics.weights import collapsed_below, warn_of_weights
 from cupf.filtering.matching import trace_series
 from cupf.filtering.options import Options, varied_of
 from cupf.filtering.position import FilterPosition
@@ -36,7 +36,7 @@ def run_sharded(
     options.require_room(len(series), program)
     rounding = RoundingCheck(program, options.settings.dtype)
     TimesCheck(program).of(series)
-    rounding.at_start(series, program.constants(options.varied))
+    rounding.at_start(series, constants := program.constants(options.varied))
     shards, sent = shard_batch(options.settings.n_filters, executor), options.for_workers()
     tasks = [(sent.shard(filters), program, device, series.select(filters), seed) for filters in shards]
     outcomes = []
@@ -48,7 +48,10 @@ def run_sharded(
         raise min(errors, key=lambda error: error._nan_at)
     parts, samples = zip(*outcomes, strict=True)
     result = replace(parts[0], **{name: _joined([getattr(part, name) for part in parts]) for name in _BY_FILTER})
-    warn_of_weights(options, series, np.atleast_1d(result.failed_at), np.atleast_2d(result.ess))
+    if np.fmin.reduce(result.ess, axis=None) < collapsed_below(options.settings.n_particles):
+        warn_of_weights(options, series, np.atleast_1d(result.failed_at), np.atleast_2d(result.ess))
+    elif rounding.applies:
+        rounding.of_weights(series, constants, np.atleast_1d(result.log_likelihood), np.atleast_2d(result.increments))
     for particles in samples:
         rounding.at_end(particles)
     return result

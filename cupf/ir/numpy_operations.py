@@ -11,7 +11,7 @@ import numpy as np
 from scipy import special
 
 # How far off a covariance's entries may be, by their bytes: terms may have cancelled, or digits been lost in a file.
-_GIVEN_ROUNDING = {4: 2.0**-8, 8: 2.0**-16}
+_MOST_JITTER = {4: 2.0**-9, 8: 2.0**-16}
 
 
 def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
@@ -49,24 +49,31 @@ def look_up(tables: np.ndarray, start: int, axes: tuple[tuple[int, int], ...], i
 def cholesky(*entries: Any) -> np.ndarray:
     """The lower factor of a positive semidefinite matrix, whose lower half is read.
 
-    A pivot that is zero but for rounding gives a column of zeros. Its rounding comes from all the variances that were
-    subtracted from its own, and `sizes` adds those up (Higham 1990).
+    Rounding may have left a singular one indefinite. Its variances are then raised, by the least factor that will do.
     """
     matrix = _square(entries)
+    size, jitter, factor = len(matrix), np.finfo(matrix.dtype).eps, _factored(matrix.copy())
+    finite = np.isfinite(matrix).all(axis=(0, 1))
+    while jitter <= _MOST_JITTER[matrix.itemsize] and (failed := np.isnan(factor[-1, -1]) & finite).any():
+        raised = matrix.copy()
+        raised[range(size), range(size)] *= 1 + jitter
+        factor, jitter = np.where(failed, _factored(raised), factor), 4 * jitter
+    return factor.reshape(size * size, *factor.shape[2:])
+
+
+def _factored(matrix: np.ndarray) -> np.ndarray:
+    """In place. A pivot that is zero but for rounding gives a column of zeros (Higham 1990)."""
     size, eps = len(matrix), np.finfo(matrix.dtype).eps
     variances = matrix[range(size), range(size)]
-    sizes, largest = variances.copy(), variances.max(axis=0)
     for j in range(size):
-        slacks = _GIVEN_ROUNDING[matrix.itemsize] * np.minimum(sizes[j:], largest) + 16 * eps * sizes[j:]
-        pivot, below = matrix[j, j].copy(), matrix[j + 1 :, j].copy()
-        semidefinite = (pivot >= -slacks[0]) & (below * below <= slacks[0] * (variances[j + 1 :] + slacks[1:])).all(0)
-        positive = pivot > np.maximum(eps**0.75 * variances[j], 4 * eps * sizes[j])
-        root = np.where(positive, np.sqrt(pivot), np.where(semidefinite, 0 * pivot, np.nan))
+        pivot, below = matrix[j, j], matrix[j + 1 :, j]
+        slack = np.sqrt(eps) * variances[j]
+        semidefinite = (pivot >= -slack) & (below * below <= slack * variances[j + 1 :]).all(axis=0)
+        root = np.where(pivot > eps**0.75 * variances[j], np.sqrt(pivot), np.where(semidefinite, 0 * pivot, np.nan))
         matrix[j + 1 :, j] = column = np.where(root == 0, 0, below / root)
         matrix[j, j], matrix[j, j + 1 :] = root, 0
         matrix[j + 1 :, j + 1 :] -= column[:, None] * column[None, :]
-        sizes[j + 1 :] += column * column * np.where(positive, sizes[j] / pivot, 0)
-    return matrix.reshape(size * size, *matrix.shape[2:])
+    return matrix
 
 
 def inverse(*entries: Any) -> np.ndarray:

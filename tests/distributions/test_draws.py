@@ -207,4 +207,15 @@ def test_a_factor_is_nan_only_for_a_matrix_that_is_no_covariance(backend, dtype)
     assert np.isnan(factors[2000:]).any(axis=(1, 2)).all()
     sds = np.sqrt(singular.diagonal(axis1=1, axis2=2))
     errors = np.abs(factors[:2000] @ factors[:2000].swapaxes(1, 2) - singular) / (sds[:, :, None] * sds[:, None])
-    assert errors.max() < 0.1 and np.quantile(errors, 0.99) < 1e-3
+    assert errors.max() < 0.01 and np.quantile(errors, 0.99) < 1e-3
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_factor_of_a_smooth_process_keeps_all_its_variance(backend, dtype):
+    lags = np.abs(np.subtract.outer(np.arange(10), np.arange(10)))
+    bells = [np.exp(-(lags**2) / width) + nugget * np.eye(10) for width, nugget in [(50, 1e-4), (50, 0), (5000, 0)]]
+    matrices = np.array([0.999**lags, (1 + lags / 8) * np.exp(-lags / 8), *bells])
+    pieces = {"smooth": lambda _, x, step: np.linalg.cholesky(x.reshape(10, 10)).ravel()}
+    factors = results_of(backend, dtype, pieces, matrices.reshape(-1, 100))["smooth"].reshape(-1, 10, 10)
+    errors = np.abs(factors @ factors.swapaxes(1, 2) - matrices).max(axis=(1, 2))
+    assert errors[:3].max() < 1e-6 and errors.max() < 1e-3

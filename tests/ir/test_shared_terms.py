@@ -27,6 +27,11 @@ class Joint(Prior):
         return MultivariateNormal(np.stack([x, 0.0]), np.diag([1.0, 0.01]))
 
 
+class Loaded(Prior):
+    def observation(self, x, step):
+        return Normal(np.array([1.0, 0.0]) * x, [1.0, 0.1])
+
+
 class ByHand(Prior):
     variance = 0.01
 
@@ -35,7 +40,7 @@ class ByHand(Prior):
         return np.where(x > -50, -squares / (2 * self.variance) - np.log(0.2 * np.pi), -np.inf)
 
 
-@pytest.mark.parametrize(("model", "size"), [(Channels(), 1000), (Joint(), 5000), (ByHand(), 1000)])
+@pytest.mark.parametrize(("model", "size"), [(Channels(), 1000), (Joint(), 5000), (Loaded(), 1000), (ByHand(), 1000)])
 @pytest.mark.parametrize(("dtype", "far"), [("float32", -9999.0), ("float64", -1e9)])
 def test_a_huge_shared_term_leaves_the_posterior_as_it_is(make, model, size, far):
     vary = {"variance": [0.01] * 50} if isinstance(model, ByHand) else None
@@ -44,6 +49,25 @@ def test_a_huge_shared_term_leaves_the_posterior_as_it_is(make, model, size, far
     assert_mean_is(result.var, 0.5, within=0.05)
     exact = stats.norm.logpdf(2, 0, np.sqrt(2)) + stats.norm.logpdf(far, 0, 0.1)
     assert_close(result.log_likelihood, exact, rtol=1e-14, atol=0.3)
+
+
+class Held(Prior):
+    """Its particles share the second term, but only by their values."""
+
+    def initial(self, step):
+        return Normal(0.0, [1.0, 0.0])
+
+    def observation(self, x, step):
+        return Normal(x, [1.0, 0.1])
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_that_cannot_be_kept_apart_is_warned_of_in_float32(make64):
+    y = [[2.0, 0.0], [2.0, -9999.0]]
+    with pytest.warns(RuntimeWarning, match="near -5e.09 at step 1.*float64"):
+        make64(Held(), 1000, dtype="float32").run(y)
+    make64(Held(), 1000).run(y)
+    make64(Channels(), 1000, dtype="float32").run(y)
 
 
 class Counted(Prior):

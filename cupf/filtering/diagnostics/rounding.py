@@ -1,4 +1,4 @@
-"""Warns of a float32 state that is too large to take a step of 1."""
+"""Warns of what float32 is too coarse for: a large count in the state, or huge log-weights."""
 
 from typing import Any
 
@@ -13,8 +13,10 @@ from cupf.ir.lowering import Stage
 from cupf.ir.program import Program
 
 _LARGEST_EXACT = 2**24
+_COARSE_LOG_WEIGHT = -(2**20)  # from here on, neighbouring weights differ by an eighth
 _FILTERS, _PARTICLES = 64, 16  # that are drawn from `initial`
 _LOOKED_AT = 4096  # particles of the last step, and at least one of each filter
+_STEPS = 16  # with huge increments
 _NARROW = 2**-16  # of a cloud's spread over its size: about a hundred steps of float32
 _CONTINUOUS = ("normal", "uniform", "log_gamma", "von_mises")
 _WHOLE = ("binomial", "poisson", "floor", "ceil", "trunc", "rint", "floor_divide")
@@ -24,7 +26,8 @@ class RoundingCheck:
     """A value that takes continuous noise is measured and not counted, so it may be large."""
 
     def __init__(self, program: Program, dtype: np.dtype) -> None:
-        self._program, self._start_is_due = program, dtype == np.float32
+        self._program = program
+        self.applies = self._start_is_due = dtype == np.float32
         self.counted = _noiseless(program.stages["transition"], program.layout.size) if dtype == np.float32 else []
 
     def at_start(self, series: Series, constants: np.ndarray) -> None:
@@ -48,6 +51,23 @@ class RoundingCheck:
     def at_end(self, states: np.ndarray) -> None:
         """`states` are some particles, or their means, with the values of the state on the last axis."""
         self._check(states[..., self.counted], self.counted, "has reached")
+
+    def of_weights(self, series: Series, constants: np.ndarray, totals: np.ndarray, increments: np.ndarray) -> None:
+        """Looks at the first filter whose log-likelihood in `totals` is huge. Terms that all share do no harm."""
+        if totals.min() > _COARSE_LOG_WEIGHT:
+            return
+        coarse = (increments < _COARSE_LOG_WEIGHT) & np.isfinite(totals)[:, None]
+        for which in np.flatnonzero(coarse.any(axis=1))[:1]:
+            own, mine = series.select(np.array([which])), constants[[which % len(constants)]]
+            for row in np.flatnonzero(coarse[which])[:_STEPS].tolist():
+                inputs = own.span(self._program, row, row + 1).step_inputs["observation"]
+                shared = evaluate.prepare(self._program, "observation", mine, inputs, np.float32).shared_log_weight
+                if (rest := increments[which, row] - shared.item()) < _COARSE_LOG_WEIGHT:
+                    return warn(
+                        f"The log-weights are near {rest:.3g} at {series.step_and_time(series.first_step + row)}, "
+                        "where float32 rounds away their differences, so the summaries from there on may be far off. "
+                        "Check that observation (a missing value is NaN), or use dtype='float64'."
+                    )
 
     def _check(self, states: np.ndarray, positions: list[int], verb: str) -> None:
         large = (np.abs(states) > _LARGEST_EXACT) & np.isfinite(states)
