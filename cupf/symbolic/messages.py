@@ -31,6 +31,15 @@ CHANGING = (
     "{name!r} changes whenever the methods are called. They are traced, not run at every step, so it "
     "would be frozen. Keep what changes in the state, or read the time from step.t."
 )
+CHANGING_OUTSIDE = (
+    "{name!r} changes whenever the methods are called. They are traced, not run at every step, so if their results "
+    "depend on what changes, they are wrong. Keep what changes in the state, or read the time from step.t."
+)
+KEPT = (
+    "{name!r} holds a value that its cached_property would not give, and keeps it while {sources} is varied or fitted. "
+    "If it is left from before an attribute was changed, the results are wrong: write `del model.{name}` first. If "
+    "it is meant to stay fixed, make it a plain attribute."
+)
 GLOBAL_DRAW = "A draw from another generator would be made once and shared by all particles. Draw from step.rng."
 DERIVED = (
     "{name!r} is worked out from {source} when the model is made, so it would keep its old value while {source} "

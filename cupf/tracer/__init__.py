@@ -8,7 +8,7 @@ from cupf.ir.graph import StageGraph
 from cupf.ir.program import STAGES, Program, Signature
 from cupf.tracer import stages
 from cupf.tracer.attributes import held_by, notes_of, warn_of_misspelt_settings
-from cupf.tracer.derived import refusals, warn_of_made
+from cupf.tracer.derived import find_followers, refusals, warn_of_kept, warn_of_made
 from cupf.tracer.outside.reach import Reach
 from cupf.tracer.purity import Stage, recorded_purely
 from cupf.tracer.recorder import Recorder
@@ -29,7 +29,8 @@ def trace_filter(model: Any, signature: Signature) -> Program:
     guided = callable(getattr(model, "proposal", None))
     recorder = _recorded(model, signature, *((weigh, guide) if guided else (stages.transition, weigh)))
     for name, *_ in signature.varied:
-        if not any(name in graph.attributes for graph in recorder.graphs.values()):
+        read = any(name in graph.attributes for graph in recorder.graphs.values())
+        if not read and name not in notes_of(model).overridden:
             raise ModelError(
                 f"The methods of {type(model).__name__} never read {name!r}, so varying or fitting it would change "
                 "nothing. If it only goes into another attribute, make that one a property."
@@ -60,16 +61,18 @@ def trace_transition_density(model: Any, signature: Signature) -> Program:
 
 
 def _recorded(model: Any, signature: Signature, *each_step: Stage) -> Recorder:
-    """Records `initial` and the stages of a step, with the globals as they were when the model was copied."""
+    """Records `initial` and the stages of a step, with the globals as they were at the snapshot's first trace."""
     notes, varied = notes_of(model), [each.name for each in signature.varied]
 
     def record(reach: Reach) -> Recorder:
+        find_followers(model, notes, reach)
         new = functools.partial(Recorder, model, signature, refusals(notes, varied))
         afresh = functools.partial(notes.outside.restored, model, held_by(model))
         recorder = recorded_purely(new, (stages.initial, *each_step), reach, afresh)
         stages.begin_step(recorder)
         recorder.angles = positions_of(recorder.layout, recorder.model.angles, "angles")
         warn_of_made(model, notes, varied, reach)
+        warn_of_kept(model, notes, varied, reach)
         return recorder
 
     return notes.outside.run(model, held_by(model), record)

@@ -20,7 +20,8 @@ from cupf.symbolic import messages
 from cupf.symbolic.indexing import SEQUENCES, Table
 from cupf.tracer.errors import Refused
 from cupf.tracer.outside import Outside
-from cupf.tracer.outside.contents import GENERATORS, contents
+from cupf.tracer.outside.contents import GENERATORS, contents, is_cupfs
+from cupf.tracer.outside.copies import copy_of
 from cupf.tracer.outside.generators import generators_kept
 
 # Their objects are copied whole: compiled code inside them expects plain arrays.
@@ -31,16 +32,18 @@ _NOTES = "__cupf_notes"
 
 @dataclass
 class Notes:
-    """What a snapshot holds beside the model's attributes. It goes wherever the snapshot is copied or sent."""
+    """What a snapshot holds beside the model's attributes. It goes wherever the snapshot is copied or pickled."""
 
-    outside: Outside
+    outside: Outside = field(default_factory=Outside)
+    untried: list[Any] = field(default_factory=list)  # values of varied attributes, to rebuild with at the next trace
+    overridden: set[str] = field(default_factory=set)  # varied attributes that a kept cached_property would read
     stale: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the varied attributes that each one follows
     settled: set[str] = field(default_factory=set)  # varied attributes whose followers are known, or were warned of
 
 
 def notes_of(model: Any) -> Notes:
     """Those of a model that is no snapshot are made now."""
-    return vars(model).get(_NOTES) or Notes(Outside(model, held_by(model), {}))
+    return vars(model).get(_NOTES) or Notes()
 
 
 def public_attributes(model: Any) -> dict[str, Any]:
@@ -83,30 +86,32 @@ def _members(model: Any) -> dict[str, Any]:
 
 
 def snapshot(model: Any) -> Any:
-    """A copy that later changes to the model, to its class's attributes or to the globals it reads do not reach."""
+    """A copy that later changes to the model or its class's attributes do not reach. Tracing it fixes its globals."""
     if inspect.isclass(model) and issubclass(model, Model):
         raise TypeError(f"model is the class {model.__name__}. Pass an instance of it: {model.__name__}(...).")
     if not isinstance(model, Model):
         raise TypeError(f"model is a {type(model).__name__}. Pass an instance of a subclass of cupf.Model.")
-    memo: dict[int, Any] = {}
-    clone, notes = copied(model, memo), vars(model).get(_NOTES)
-    if notes is None:
+    clone = copied(model, {})
+    if _NOTES not in vars(model):
         _forget_caches(clone)
-        arrays = {key: value for key, value in memo.items() if isinstance(value, np.ndarray)}
-        notes = Notes(Outside(clone, held_by(clone), arrays))
-    vars(clone)[_NOTES] = copy.deepcopy(notes)
+    vars(clone)[_NOTES] = copy.deepcopy(notes_of(model))
     return clone
 
 
 def _forget_caches(model: Any) -> None:
     """A value that a cached property would give anyway is its cache. Any other was assigned, and stays."""
-    for name in [name for name in _cached_properties(model) if name in vars(model)]:
+    for name in kept_over_properties(model):
         trial = copied(model, {})
         held = vars(trial).pop(name)
         # It may have been assigned because the property would fail.
         with contextlib.suppress(Exception), generators_kept(trial, name):
             if len({contents(each, trial).checksum for each in (held, getattr(trial, name))}) == 1:
                 del vars(model)[name]
+
+
+def kept_over_properties(model: Any) -> list[str]:
+    """The cached properties that have a value."""
+    return [name for name in _cached_properties(model) if name in vars(model)]
 
 
 def _cached_properties(model: Any) -> list[str]:
@@ -117,13 +122,16 @@ def copied(model: Any, memo: dict[int, Any]) -> Any:
     """Of the attributes alone, without a snapshot's notes."""
     clone = memo[id(model)] = object.__new__(type(model))
     for name, value in held_by(model).items():
-        try:
-            value = copy.deepcopy(value, memo)
-        except (TypeError, copy.Error):  # a module, a lock or an open file stays shared
-            memo.pop(id(value), None)
+        value = copy_of(value, _shared_parts(value, model), memo)
         # A float is told from others by its identity, so each attribute gets its own.
         object.__setattr__(clone, name, value * 1 if type(value) in (float, np.float64) else value)
     return clone
+
+
+def _shared_parts(value: Any, model: Any) -> list[Any]:
+    """Such as a module, a lock, or the filters in a list. A result that is itself an attribute is copied."""
+    parts = [] if is_cupfs(value) else contents(value, model, arrays=False).shared
+    return [each for each in parts if not isinstance(each, (*GENERATORS, np.ndarray))]
 
 
 def stand_in(model: Any) -> Any:

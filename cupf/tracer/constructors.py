@@ -1,18 +1,16 @@
 """What can be told of a model's constructor without running it."""
 
-import ast
 import dataclasses
-import functools
 import inspect
 import numbers
 import os
-import textwrap
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 from cupf.model import Model
 from cupf.tracer.attributes import held_by
 from cupf.tracer.outside.reach import CONSTRUCTORS, Reach
+from cupf.tracer.statements import statements_in
 
 
 def can_rebuild(model: Any, names: Collection[str] = ()) -> bool:
@@ -54,37 +52,20 @@ def made(model: Any, sources: Collection[str]) -> list[str]:
 
 
 def reworked(model: Any, sources: Collection[str]) -> set[str]:
-    """What the constructor assigns with a formula that has one of `sources` in it, as in `self.b = b or 2 * a`."""
-    formulas = [pair for each in _constructors(model) for pair in _formulas(each)]
-    return {name for name, terms in formulas if not terms.isdisjoint(sources)}
+    """The names that the constructor assigns from `sources`, directly or by way of others, as in `b = b or 2 * a`."""
+    constructors = _constructors(model)
+    parameters = {name for each in constructors for name in inspect.signature(each).parameters}
+    statements = [statement for each in constructors for statement in statements_in(inspect.unwrap(each).__code__)]
+    found, known = set(sources), 0
+    while known != (known := len(found)):
+        for reads, assigned in statements:
+            targets = parameters if "__init__" in reads else assigned
+            # A name that is read once, and assigned, is only being stored, as in `self.a, self.b = float(a), b`.
+            if any(name in found and (name not in targets or reads.count(name) > 1) for name in reads):
+                found |= targets
+    return found.difference(sources)
 
 
 def _constructors(model: Any) -> list[Any]:
     members = [vars(cls).get(name) for cls in type(model).__mro__ for name in CONSTRUCTORS]
     return [each for each in members if inspect.isfunction(each)]
-
-
-@functools.lru_cache(maxsize=64)
-def _formulas(function: Any) -> list[tuple[str, set[str]]]:
-    """Each name that is assigned to, and those on the right-hand side. There are none without the source."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, SyntaxError):
-        return []
-    return [
-        (_name(target), {_name(part) for part in ast.walk(value)})
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value
-        for whole in (node.targets if isinstance(node, ast.Assign) else [node.target])
-        for target, value in _paired(whole, node.value)
-    ]
-
-
-def _paired(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast.expr]]:
-    targets = target.elts if isinstance(target, ast.Tuple) else [target]
-    both = isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
-    return zip(targets, value.elts if both else [value] * len(targets), strict=False)  # type: ignore[attr-defined]
-
-
-def _name(node: ast.AST) -> str:
-    return _name(node.value) if isinstance(node, ast.Subscript) else getattr(node, "attr", getattr(node, "id", ""))

@@ -14,7 +14,7 @@ import numpy as np
 from cupf.errors import warn
 from cupf.symbolic import messages
 from cupf.symbolic.indexing import like
-from cupf.tracer.attributes import Notes, copied, held_by, notes_of, show
+from cupf.tracer.attributes import Notes, copied, held_by, kept_over_properties, notes_of, show
 from cupf.tracer.constructors import can_rebuild, made, reworked, touched
 from cupf.tracer.outside.contents import contents
 from cupf.tracer.outside.generators import generators_kept
@@ -24,26 +24,29 @@ _MOST_ROWS = 8
 
 
 def note_values(model: Any, values: dict[str, np.ndarray], *, final: bool = True) -> None:
-    """Finds what follows these attributes of a snapshot, given a row of values for each filter.
+    """Has the next trace find what follows these attributes of a snapshot, given a row of values for each filter.
 
     Reading such a follower is then refused. A fit's starts are not `final`: they count only if they differ from the
     model's values, and the fit calls `warn_of_followers` at its end.
     """
     notes = notes_of(model)
-    if values.keys() <= notes.settled or not can_rebuild(model, values):
-        return
+    if not values.keys() <= notes.settled and can_rebuild(model, values):
+        shown = [name for name in values if final or np.any(values[name] != np.asarray(getattr(model, name)))]
+        notes.untried.append((_some_rows(model, values), shown))
 
-    def note(methods: Reach) -> None:
-        suspects = list(filter(methods.uses, touched(model, values)))
-        followers = _followers(model, suspects, _some_rows(model, values))
-        notes.stale |= dict.fromkeys(followers or (), tuple(values))
-        # A field that stood in for None is passed on as it is, so rebuilding cannot show where it came from.
-        optional = {field.name for field in dataclasses.fields(model) if field.default is None}
-        if followers is not None and optional.isdisjoint(reworked(model, values).intersection(suspects)):
-            same = [name for name in values if np.all(values[name] == np.asarray(getattr(model, name)))]
-            notes.settled.update(name for name in values if final or not suspects or name not in same)
 
-    notes.outside.run(model, held_by(model), note)
+def find_followers(model: Any, notes: Notes, methods: Reach) -> None:
+    """With the values that were noted. `shown` are the attributes whose values can show all that follows them."""
+    for rows, shown in notes.untried:
+        sources = tuple(rows[0])
+        suspects = list(filter(methods.uses, touched(model, sources)))
+        followers = _followers(model, suspects, rows)
+        notes.stale |= dict.fromkeys(followers or (), sources)
+        # A field is passed on as it is, so rebuilding cannot show that it was filled in from another.
+        fields = {field.name for field in dataclasses.fields(model) if field.init}.intersection(suspects)
+        if followers is not None and fields.difference(followers).isdisjoint(reworked(model, sources)):
+            notes.settled.update(shown if suspects else sources)
+    notes.untried = []
 
 
 def warn_of_followers(model: Any, values: dict[str, np.ndarray]) -> None:
@@ -77,6 +80,15 @@ def warn_of_made(model: Any, notes: Notes, varied: Collection[str], methods: Rea
             message = messages.MADE.format(model=type(model).__name__, names=read, sources=_either(sources))
             warn(message)
         notes.settled.update(sources)
+
+
+def warn_of_kept(model: Any, notes: Notes, varied: Collection[str], methods: Reach) -> None:
+    """Once, of a value over a cached property that reads a varied attribute. It may be a cache that went stale."""
+    fresh = [name for name in varied if name not in notes.overridden]
+    for name in kept_over_properties(model):
+        if name not in varied and methods.uses(name) and (read := list(filter(Reach(model, {}, [name]).uses, fresh))):
+            warn(messages.KEPT.format(name=name, sources=_either(read)))
+            notes.overridden.update(read)
 
 
 def with_values(model: Any, values: dict[str, Any]) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from cupf.errors import ModelError
+from cupf.errors import ModelError, warn
 from cupf.symbolic import messages
 from cupf.tracer.attributes import held_by
 from cupf.tracer.errors import Refused, shown
@@ -86,7 +86,10 @@ def _repeat(again: Recorder, stages: Sequence[Stage]) -> None:
 
 
 def _refuse_memory(again: Recorder, stages: Sequence[Stage], watch: _Watch) -> None:
-    """The methods have changed something. That is harmless if it settles, in each order that a filter calls them."""
+    """The methods have changed something. That is harmless if it settles, in each order that a filter calls them.
+
+    Outside the model it may be a timer or a count of calls, so it is refused only if it changes what is recorded.
+    """
     changing = watch.changes()
     if own := [each for each in changing if each.holder is again.model]:
         raise _changing(again, own[0])
@@ -95,9 +98,11 @@ def _refuse_memory(again: Recorder, stages: Sequence[Stage], watch: _Watch) -> N
         watch.changes()
         _repeat(again, order)
         changing += watch.changes()
-    for variable in changing:
+    for variable in {(id(each.holder), each.key): each for each in changing}.values():
         if not _is_log(variable, again, stages[1:], watch.reach):
-            raise _changing(again, variable)
+            if variable.holder is again.model:
+                raise _changing(again, variable)
+            warn(f"In {type(again.model).__name__}: {messages.CHANGING_OUTSIDE.format(name=variable.name)}")
 
 
 def _changing(recorder: Recorder, variable: Variable) -> ModelError:

@@ -69,7 +69,8 @@ class SameName(Walk):
 
 class Given(Walk):
     def __init__(self, q, derived):
-        self.q, self.derived, self.unread = q, np.asarray(derived), 2 * q
+        self.q, self.derived = q, np.asarray(derived)
+        self.unread = 2 * q
 
 
 @dataclass
@@ -98,6 +99,41 @@ class Optional(Walk):
     def __post_init__(self):
         if self.derived is None:
             self.derived = 2 * self.q
+
+
+@dataclass
+class ZeroByDefault(Walk):
+    q: float = 0.5
+    derived: float = 0.0
+
+    def __post_init__(self):
+        if not self.derived:
+            self.derived = 2 * self.q
+
+
+@dataclass(frozen=True)
+class FrozenDefault(Walk):
+    q: float = 0.5
+    derived: float = 0.0
+
+    def __post_init__(self):
+        object.__setattr__(self, "derived", self.derived or 2 * self.q)
+
+
+@dataclass
+class Converted(Walk):
+    q: float = 0.5
+    derived: float = 2.0
+
+    def __post_init__(self):
+        assert self.q > 0
+        self.q, self.derived = float(self.q), np.asarray(self.derived)
+
+
+def without_source(body):
+    module = {"Given": Given, "np": np}
+    exec(f"class Made(Given):\n    def __init__(self, q, derived):\n        {body}", module)
+    return module["Made"](0.5, 2.0)
 
 
 def called(self, x):
@@ -129,9 +165,23 @@ UNKNOWN = {
     "same name": SameName(0.5, 2.0),
     "InitVar": WithInitVar(),
     "None by default": Optional(),
+    "zero by default": ZeroByDefault(),
+    "frozen, with a default": FrozenDefault(),
+    "by way of a variable": without_source("self.q = q; c = q * derived; self.derived = c"),
+    "choice": without_source("self.q = q; self.derived = 2 * q if derived is None else derived"),
+    "from the attribute": without_source("self.q = q; self.derived = derived or self.q"),
+    "condition": without_source("self.q = q\n        if q > 1: derived = 1\n        self.derived = derived"),
+    "element": without_source("self.q, self.derived = q, np.array(derived); self.derived[...] = q"),
+    "comprehension": without_source("self.q = q; self.derived = sum(self.q * k for k in [derived])"),
+    "passed on": without_source("super().__init__(q, q * derived)"),
 }
 SOUND = {
     "given": Given(0.5, 2.0),
+    "converted": Converted(),
+    "one by one": without_source("self.q = float(q); self.derived = float(derived)"),
+    "in a long row": without_source("self.a, self.derived, self.b, self.q = 1, derived, 2, q"),
+    "validated": without_source("if q <= 0: raise ValueError(q)\n        self.derived = derived; self.q = q"),
+    "passed on": without_source("super().__init__(q, derived)"),
     "checked": deriving(lambda self: 2.0 if math.sqrt(self.q) > 0 else None),
     "unread": deriving(lambda self: f"q is {self.q}", lambda self, x: x),
     "shape": deriving(lambda self: len(self.q), q=np.ones(2)),

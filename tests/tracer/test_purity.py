@@ -12,10 +12,12 @@ from cupf.distributions import Normal
 
 pytestmark = pytest.mark.filterwarnings("error")
 
+REMEDY = "what changes in the state"
 SOURCE = """
 import numpy as np
 
-K, BOX, LOG = 0, {{"k": 0}}, []
+K, BOX, LOG = 0, {{"k": 0, "gain": 2}}, []
+LOOP, PLACES = (2 + (k > 50) for k in range(999)), (lambda: (yield from [2] * 50 + [3] * 999))()
 
 def enclosed():
     k = 0
@@ -61,10 +63,13 @@ def means(model, **keywords):
     "counter",
     ["self.k", "self._k", "self.box.k['k']", "self.array[1]", "self.large[5000]", "type(self).k", "K", "BOX['k']", "k"],
 )
-def test_a_counter_is_refused_wherever_it_is_kept(counter, reset, gain):
+def test_a_counter_is_told_of_wherever_it_is_kept(counter, reset, gain):
     if counter == "self._k" and not reset:
         counter = "default[0]"
-    with pytest.raises(cupf.ModelError, match="what changes in the state"):
+    # Outside the model, what leaves the record as it was may be a harmless count of calls.
+    harmless = ">" in gain and not counter.startswith("self.")
+    told = pytest.warns(RuntimeWarning, match=REMEDY) if harmless else pytest.raises(cupf.ModelError, match=REMEDY)
+    with told:
         means(model(f"{counter} = 0" if reset else "pass", f"{counter} += 1", gain.format(counter)))
 
 
@@ -85,6 +90,21 @@ def test_a_counter_is_refused_wherever_it_is_kept(counter, reset, gain):
 def test_other_kinds_of_memory_are_refused(parts):
     with pytest.raises(cupf.ModelError, match="in the state|of the state"):
         means(model(*parts))
+
+
+@pytest.mark.parametrize(
+    "name, transition, gain",
+    [
+        ("K", "K += 1; K % 1000 or print(K)", "2"),
+        ("BOX", "BOX['k'] += 1", "BOX['gain']"),
+        ("LOOP", "pass", "next(LOOP)"),
+        ("PLACES", "pass", "next(PLACES)"),
+    ],
+)
+def test_a_change_outside_that_leaves_the_record_as_it_was_is_warned_of_once(name, transition, gain):
+    with pytest.warns(RuntimeWarning, match=f"'{name}' changes") as told:
+        assert means(model(transition=transition, gain=gain)) == [2, 4, 6]
+    assert len(told) == 1
 
 
 def test_a_varied_attribute_cannot_be_changed():
@@ -131,9 +151,25 @@ def test_a_value_over_a_cached_property_is_kept_and_a_cache_is_not():
     cached, assigned = Cached(), Cached()
     assigned.gain = 5 * cached.gain
     assert means(assigned) == [10, 20, 30]
-    assert means(assigned, vary={"rate": [3]}) == [[10, 20, 30]]
     assert means(assigned, vary={"gain": [3]}) == [[3, 6, 9]]
     assert means(cached, vary={"rate": [3]}) == [[6, 12, 18]]
+
+
+@pytest.mark.parametrize("reads_rate", [True, False])
+def test_a_kept_value_whose_property_reads_a_varied_attribute_is_warned_of(reads_rate):
+    class Indirect(Cached):
+        def initial(self, step):
+            return self.shift
+
+    stale = Cached() if reads_rate else Indirect()
+    stale.rate = 5 * stale.gain
+    with pytest.warns(RuntimeWarning, match="'rate' is varied.*del model.gain") as told:
+        assert means(stale, vary={"rate": [3]}) == [[2, 4, 6]]
+    assert len(told) == 1
+    if not reads_rate:
+        assert means(stale, vary={"shift": [1]}) == [[3, 5, 7]]
+    del stale.gain
+    assert means(stale, vary={"rate": [3]}) == [[6, 12, 18]]
 
 
 def test_names_are_not_guessed_at(make64):

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from cupf.tracer.outside.contents import GENERATORS
-from cupf.tracer.outside.reach import Reach
+from cupf.tracer.outside.reach import HOOKS, Reach
 
 Draw = tuple[str, tuple[str, int]]  # the method's title, and the file and line
 
@@ -168,7 +168,10 @@ class Observer:
             return False
         if frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
             return True
-        return frame.f_code.co_name == "rvs" or any(frame.f_locals.get("self") is each for each in self.generators)
+        # In a method itself, `rvs` is meant as a draw even with a seed. Elsewhere that makes a fixed number.
+        if frame.f_code.co_name == "rvs" and frame.f_back and frame.f_back.f_code.co_name in HOOKS:
+            return True
+        return any(frame.f_locals.get("self") is each for each in self.generators)
 
     def _on_entropy(self, draw: Draw) -> None:
         """A generator is being seeded by the system. A RandomState does that even if it then takes a given seed."""

@@ -61,7 +61,6 @@ class Reach:
         self.names, self.assigned = set(roots), set[str]()  # all that the code uses, and those that it assigns to
         self.libraries: set[str] = set()  # the modules whose functions and classes it uses
         self.variables: list[Variable] = []
-        self.methods: list[tuple[Variable, Any]] = []  # as they were when they were followed
         self._classes = type(model).__mro__
         self._packages = {cls.__module__.partition(".")[0] for cls in self._classes} - {"cupf", "builtins"}
         self._visit, self._seen = visit, set[Any]()
@@ -140,7 +139,6 @@ class Reach:
             if is_class and hasattr(type(member), "__get__"):
                 named = name in self.names or (name not in unused if special else self.by_text)
                 if named and not self._is_overridden(namespace, name):
-                    self.methods.append((Variable(namespace, name, name), member))
                     inner = [getattr(member, part, None) for part in ("fget", "func", "__func__")]
                     self._follow_all((*path, name), [member, *inner])
             elif not special and self.uses(name):

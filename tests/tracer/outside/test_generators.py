@@ -129,6 +129,7 @@ def test_it_is_refused_and_the_generators_stay_as_they_were(gain):
         lambda self: np.random.default_rng(3).normal(),
         lambda self: np.random.RandomState(3).normal(),
         lambda self: random.Random(3).random(),
+        lambda self: stats.norm.rvs(size=3, random_state=0)[0],
         lambda self: np.random.normal() if self.cache else stats.norm(0, 1).cdf(1),
         lambda self: scipy.linalg.logm(np.eye(4) * 3 + np.eye(4, k=1))[0, 0].round(6),
     ],

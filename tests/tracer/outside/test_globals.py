@@ -1,10 +1,11 @@
-"""Whatever a model reads from outside itself has one value for a filter's life."""
+"""Whatever a model reads from outside itself has one value from a filter's first run on."""
 
 import copy
 import importlib
 import multiprocessing
 import pickle
 import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -77,21 +78,71 @@ def filter_of(model, **keywords):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_reaches_only_new_filters(module, change):
+def test_a_change_reaches_only_filters_that_have_not_run(module, change):
     used, unused = filter_of(module.Drift()), filter_of(module.Drift())
+    early = copy.deepcopy(used)
     used.run(Y)
     exec(change, vars(module))
-    assert used.smooth(Y, n_paths=2).mean.tolist() == unused.run(Y).mean.tolist() == [1, 2, 3]
+    assert used.smooth(Y, n_paths=2).mean.tolist() == [1, 2, 3]
     assert used.forecast(1, n_paths=1).states.item() == 4
     for twin in (copy.copy(used), copy.deepcopy(used), pickle.loads(pickle.dumps(used))):
         assert twin.extend(Y).mean.tolist() == [4, 5, 6]
-    assert filter_of(module.Drift()).run(Y).mean.tolist() == [3, 6, 9]
+    for fresh in (unused, early, filter_of(module.Drift())):
+        assert fresh.run(Y).mean.tolist() == [3, 6, 9]
+
+
+def test_varying_does_not_fix_them_either(module):
+    module.RATE = None
+    pf = filter_of(module.Drift(), vary={"noise": [1, 2]})
+    module.RATE = 3.0
+    assert pf.run(Y).mean.tolist() == [[3, 6, 9]] * 2
+
+
+def twins(pf):
+    return pf, copy.deepcopy(pf), pickle.loads(pickle.dumps(pf))
+
+
+@pytest.mark.parametrize("sentinel", ["object()", "Constants()", "np.ones(2)"])
+def test_an_old_value_holds_the_same_sentinel(module, sentinel):
+    exec(f"OPTIONS['mode'] = MODE = {sentinel}\ndef helper(): return 1 + (OPTIONS['mode'] is not MODE)", vars(module))
+    pf = filter_of(module.Drift())
+    pf.run(Y)
+    module.OPTIONS["unrelated"] = 1
+    assert [twin.forecast(1, n_paths=1).states.item() for twin in twins(pf)] == [4] * 3
+
+
+def test_what_cannot_be_copied_is_shared_and_the_rest_is_kept(module):
+    exec("def helper():\n    with OPTIONS['lock']: return OPTIONS['rate'] * OPTIONS['np'].cos(0)", vars(module))
+    module.OPTIONS |= {"lock": threading.RLock(), "np": np, "rows": (k for k in range(3)), "view": memoryview(b"")}
+    pf = filter_of(module.Drift())
+    pf.run(Y)
+    module.OPTIONS["rate"] = 3.0
+    assert [twin.forecast(1, n_paths=1).states.item() for twin in twins(pf)] == [4] * 3
+
+
+@pytest.mark.parametrize("as_attribute", [False, True])
+def test_earlier_filters_and_fits_are_not_looked_into(module, monkeypatch, as_attribute):
+    module.OPTIONS["fit"] = cupf.pmmh(
+        module.Drift(), Y, {"noise": stats.uniform(0.5, 1)}, 4, chains=2, warmup=2, draws=2, seed=1, device="cpu"
+    )
+    copied, state = [], cupf.ParticleFilter.__getstate__
+    monkeypatch.setattr(cupf.ParticleFilter, "__getstate__", lambda pf: copied.append(pf) or state(pf))
+    for count in range(3):
+        model = module.Drift()
+        model.study = module.OPTIONS if as_attribute else None
+        pf = module.OPTIONS[count] = filter_of(model)
+        module.OPTIONS[count, "result"] = pf.run(Y)
+    assert not copied
+    module.OPTIONS["rate"] = 3.0
+    assert [twin.forecast(1, n_paths=1).states.item() for twin in twins(pf)] == [4] * 3
+    assert len(copied) == (6 if as_attribute else 2)  # each filter once, for the copy and for the pickle
 
 
 def test_a_deleted_global_is_kept_and_stays_deleted(module):
     pf = filter_of(module.Drift())
+    pf.run(Y)
     del module.RATE
-    assert pf.run(Y).mean.tolist() == [1, 2, 3] and not hasattr(module, "RATE")
+    assert pf.smooth(Y, n_paths=2).mean.tolist() == [1, 2, 3] and not hasattr(module, "RATE")
 
 
 def test_workers_use_the_callers_values(module):
@@ -102,11 +153,13 @@ def test_workers_use_the_callers_values(module):
 
 
 def test_threads_keep_their_own_values(module):
+    filters = []
+    for module.RATE in range(20):
+        filters.append(filter_of(module.Drift()))
+        filters[-1].run(Y)
     with ThreadPoolExecutor(4) as threads:
-        futures = []
-        for module.RATE in range(20):
-            futures.append(threads.submit(filter_of(module.Drift()).run, Y))
-    assert [future.result().mean[0] for future in futures] == list(range(20)) and module.RATE == 19
+        firsts = list(threads.map(lambda pf: pf.smooth(Y, n_paths=2).mean[0], filters))
+    assert firsts == list(range(20)) and module.RATE == 19
 
 
 @pytest.mark.filterwarnings("ignore:if2 did not reach")
