@@ -28,7 +28,7 @@ _SEEDING = {
     "resample",
 }  # fmt: skip
 _SAMPLING = ("rvs", "sample", "resample", "random")
-_RUNS, _ENOUGH = 12, 4  # a RandomState moves for only every other normal
+_RUNS, _ENOUGH = 24, 10  # a RandomState moves for only every other normal
 _TWISTER_BYTES = 625 * 4
 
 
