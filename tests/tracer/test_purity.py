@@ -1,7 +1,6 @@
 """A method that remembers its earlier calls is refused. Caches, scratch values and logs are no memory."""
 
 import functools
-import itertools
 import types
 
 import numpy as np
@@ -44,7 +43,7 @@ class Base(cupf.Model):
 
     def __init__(self):
         self.box, self.array, self.large = types.SimpleNamespace(k={"k": 0}), np.zeros(2), np.ones(10**5)
-        self.ticks = itertools.count()
+        self.ticks = iter(range(10**6))
 
 
 def model(initial="pass", transition="pass", gain="2", observation="pass"):
