@@ -23,6 +23,7 @@ from cupf.tracer.outside import Outside
 from cupf.tracer.outside.contents import GENERATORS, contents, is_cupfs
 from cupf.tracer.outside.copies import copy_of
 from cupf.tracer.outside.generators import generators_kept
+from cupf.tracer.outside.reach import is_descriptor
 
 # Their objects are copied whole: compiled code inside them expects plain arrays.
 _FOREIGN = ("numpy", "scipy", "pandas", "cupy")
@@ -75,7 +76,7 @@ def held_by(model: Any) -> dict[str, Any]:
     for name, value in _members(model).items():
         if isinstance(value, types.MemberDescriptorType):
             found |= {name: getattr(model, name)} if hasattr(model, name) else {}
-        elif not hasattr(type(value), "__get__"):
+        elif not is_descriptor(value):
             found.setdefault(name, value)
     return found
 

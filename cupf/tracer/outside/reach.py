@@ -20,6 +20,11 @@ _BY_TEXT = {"getattr", "setattr", "__setattr__", "vars", "__dict__", "asdict", "
 Path = tuple[Any, ...]
 
 
+def is_descriptor(member: Any) -> bool:
+    """Such as a class's function or property. A bound method is a value, though Python 3.13 gives it a `__get__`."""
+    return hasattr(type(member), "__get__") and type(member) is not types.MethodType
+
+
 class Variable(NamedTuple):
     """An item of a dict of globals, or an attribute of a class, a function or a closure's cell."""
 
@@ -136,7 +141,7 @@ class Reach:
         unused = ("__repr__", "__eq__", *(CONSTRUCTORS if is_class and issubclass(namespace, Model) else ()))
         for name, member in list(vars(namespace).items()):
             special = name.startswith(("__", "_abc"))
-            if is_class and hasattr(type(member), "__get__"):
+            if is_class and is_descriptor(member):
                 named = name in self.names or (name not in unused if special else self.by_text)
                 if named and not self._is_overridden(namespace, name):
                     inner = [getattr(member, part, None) for part in ("fget", "func", "__func__")]
