@@ -48,8 +48,8 @@ def warn_if_changed(before: str, now: str, model: object, consequence: str) -> b
         return False
     name = type(model).__name__
     warn(
-        f"The model has changed since this fit was made: the code of {name}, a global value that it reads, or a "
-        f"library that it calls. {consequence} Restore the model, or make a new fit."
+        f"The model has changed since this fit was made: the code of {name}, or a library that it "
+        f"calls. {consequence} Restore the model, or make a new fit."
     )
     return True
 
