@@ -52,7 +52,8 @@ class Reader:
             self._all_pandas &= not is_data_array(value)
             self._note(value, axes_of(value), name, not self.single)
             return array
-        values = value.values
+        if type(values := value.values) is np.ndarray:
+            return array
         if isinstance(values, list | tuple) and not hasattr(values, "_fields"):
             return self._read_listed(array, values, name)
         axes = axes_of(values) or [None]

@@ -94,6 +94,7 @@ def _read(y: Any, reader: Reader) -> Observations:
     plain = type(y) in _NUMBERS or (type(y) is np.ndarray and y.dtype.names is None)
     if plain and single and (row := as_floats(y, "y")).size:  # the commonest call of `step`
         return Observations([row.reshape(1, 1, -1)], unnamed(row.shape), None, False, True)
+    plain = plain or (type(y) is PerFilter and type(y.values) is np.ndarray and y.values.dtype.names is None)
     channels = None if plain else channels_of(y, "y", single)
     if channels is not None and channels.repeated:
         warn("y has several columns of one name, so they all go by position. Rename them, or pass a plain array.")

@@ -125,7 +125,9 @@ class Series:
             elif kind == "covariate" and knots is None:
                 arrays.append(self.inputs[name].values[:, rows, position])
             elif kind == "keeps":  # only stages with a row for each step read it
-                arrays.append((self.timeline.gaps(start, stop) == 0).astype(np.float64)[None])
+                arrays.append(np.zeros((1, stop - start)))
+                if not self.timeline.same_gap:
+                    arrays[-1][0] = self.timeline.gaps(start, stop) == 0
                 if self.first_step + start == 0:
                     arrays[-1][0, 0] = 1
             elif kind == "dt":

@@ -26,11 +26,12 @@ def by_filter(value: Any, name: str, n_filters: int | None) -> np.ndarray:
     if not isinstance(value, PerFilter):
         return as_floats(value, name)[None]
     array = as_floats(value.values, name)
-    if not filters_first(value.values, n_filters):
+    table = array is not value.values and is_table(value.values)
+    if table and not filters_first(value.values, n_filters):
         array = array.swapaxes(0, 1)
         if array.shape[0] == array.shape[1] > 1 and not is_pandas(value.values, "DataFrame"):
             warn(f"PerFilter({name}) is square, and is read with a column for each filter. Pass an array to be sure.")
-    elif is_table(value.values):
+    elif table:
         warn(
             f"PerFilter({name}) is read with a row for each filter. Give it a named column for each, or pass an array."
         )

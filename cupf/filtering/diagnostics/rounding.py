@@ -50,7 +50,8 @@ class RoundingCheck:
 
     def at_end(self, states: np.ndarray) -> None:
         """`states` are some particles, or their means, with the values of the state on the last axis."""
-        self._check(states[..., self.counted], self.counted, "has reached")
+        if not np.abs(states).max() <= _LARGEST_EXACT:  # a NaN could hide one
+            self._check(states[..., self.counted], self.counted, "has reached")
 
     def of_weights(self, series: Series, constants: np.ndarray, totals: np.ndarray, increments: np.ndarray) -> None:
         """Looks at the first filter whose log-likelihood in `totals` is huge. Terms that all share do no harm."""
