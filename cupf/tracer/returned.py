@@ -27,10 +27,10 @@ class Returned:
         self.parts = [part if isinstance(part, Distribution) else _as_vector(part) for part in parts]
         shapes = tuple(part._shape() if isinstance(part, Distribution) else part.shape for part in self.parts)
         self.layout = Layout(shapes, names)
-        if not shapes or any(len(shape) > 1 or shape == (0,) for shape in shapes):
+        if not shapes or any(0 in shape for shape in shapes):
             raise ModelError(
-                f"The method returned {self.layout}, but must return a number, a vector or a dict of "
-                "those, none of them empty. Flatten a matrix with .ravel(), and read it back with .reshape(...)."
+                f"The method returned {self.layout}, but must return a number, an array or a dict of those, none of "
+                "them empty."
             )
 
     @property
