@@ -20,6 +20,14 @@ __device__ __forceinline__ T warp_sum(T value) {
   return value;
 }
 
+// The warp's values, combined two by two. Every lane gets the first lane's bits.
+template <class T, class Combine>
+__device__ __forceinline__ T warp_reduce(T value, Combine combine) {
+#pragma unroll
+  for (int offset = 16; offset; offset /= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, +value, offset));
+  return __shfl_sync(ALL_LANES, +value, 0);
+}
+
 // The largest value in the warp, in every lane. None may be NaN.
 template <int WIDTH = 32, class T>
 __device__ __forceinline__ T warp_max(T value) {

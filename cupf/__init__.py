@@ -17,6 +17,7 @@ from cupf.ops.icp import icp
 from cupf.ops.max_argmax import max_argmax
 from cupf.ops.resample import resample
 from cupf.results.pooling import pool
+from cupf.symbolic.loops import loop
 
 __version__ = "0.1.0"
 
@@ -31,6 +32,7 @@ __all__ = [
     "distributions",
     "icp",
     "if2",
+    "loop",
     "max_argmax",
     "models",
     "pmmh",

@@ -8,8 +8,8 @@ class Model:
 
     A subclass defines:
 
-    - `initial(self, step)` and `transition(self, x, step)`, which return the state: a distribution, a number, a
-      vector, or a dict of those;
+    - `initial(self, step)` and `transition(self, x, step)`, which return the state: a distribution, a number, an
+      array, or a dict of those;
     - `observation(self, x, step)`, which returns a distribution or a dict of them. Or, instead of it,
       `log_density(self, y, x, step)`, and `sample_observation(self, x, step)` to simulate;
     - if it likes, `proposal(self, x, y, step)`, a distribution that guides the filter wherever `y` is complete.
@@ -19,8 +19,8 @@ class Model:
 
     Attributes:
         max_dt: a transition is cut into equal substeps, none longer than this.
-        accumulators: names, or a vector's indices, of the values that are zeroed after every observation time.
-        angles: names, or a vector's indices, of the values whose summaries are circular.
+        accumulators: names, or an array's indices, of the values that are zeroed after every observation time.
+        angles: names, or an array's indices, of the values whose summaries are circular.
     """
 
     max_dt: float | None = None

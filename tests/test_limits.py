@@ -1,5 +1,6 @@
 """Each limit is as docs/limits.md has it, and one more is refused before memory is taken."""
 
+import functools
 import tracemalloc
 from pathlib import Path
 
@@ -36,13 +37,13 @@ def on_a_gpu(model, n, y, inputs=None, **options):
 
 
 def long_transition(n):
-    return lambda self, x, step: np.ones(n) * x
+    return lambda self, x, step: functools.reduce(lambda value, _: np.sin(value), range(n), x)
 
 
 # A part of the page's row, the limit as it is written there, and a call of that size.
 LIMITS = [
-    ("Values in a state", "256", lambda n: run(initial=lambda self, step: np.zeros(n))),
-    ("Values in an observation", "1,024", lambda n: run(ones(1, n), observation=lambda s, x, _: Normal(x, ones(n)))),
+    ("Values in a state", "4,096", lambda n: run(initial=lambda self, step: np.zeros(n))),
+    ("Values in an observation", "16,384", lambda n: run(ones(1, n), observation=lambda s, x, _: Normal(x, ones(n)))),
     ("Values in one traced array", "200,000", lambda n: run(transition=lambda s, x, step: step.rng.normal(size=n))),
     ("Operations in a method", "200,000", lambda n: run(transition=long_transition(n))),
     ("Particles |", "2^30", make),

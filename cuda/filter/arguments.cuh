@@ -15,10 +15,10 @@ struct Sizes {
   real equal_log_weight;               // -log(particles)
   real fixed_per_weight;               // the largest power of two at which a filter's weights fit 61 bits
   real weight_per_fixed;               // its inverse
-  const double* tables;                // the arrays that the model indexes
+  const double* tables;                // the model's arrays of plain numbers
 };
 
-// Where a stage finds one value of the series, such as t, a covariate or a component of y.
+// Where a stage finds a value of the series, such as t or a component of y; or the first of a wide input's.
 struct StepInput {
   int in_given_y;                 // whether it lies in `Given::y`, and not in `Span::upload`
   int value_bytes;                // in the upload: 4 for a float, 8 for a double
@@ -37,6 +37,7 @@ struct Span {
   const double* log_likelihoods;  // before these steps
   char* step_tables;              // scratch: a StepTable for each filter
   i64 step_table_bytes;
+  const int* stop;                // not 0 once the model's loops should end early; null if it has none
 };
 
 // The filters before and after the launch.
@@ -52,12 +53,13 @@ struct Given {
   const real *y, *noise, *uniforms;
 };
 
-// The first five have a value for each filter, and the others one for each filter and step.
+// The first six have a value for each filter, and the others one for each filter and step.
 struct Results {
   double *log_likelihood, *running_log_likelihood;  // of these steps, and since the start
   double* least_ess;
   i64* steps_done;  // fewer than were asked for if no particle fitted; -1 if none did before this launch
   u64* nan_at;      // the first step with a NaN; all ones if there is none
+  int* unfinished;  // the most rounds of a loop that a living particle ran out of, if the model's may stop
   double* increments;
   real *mean, *variance, *ess;
   int* dropped;
@@ -76,6 +78,7 @@ struct Scratch {
   void *tile_sums, *segment_sums;
   real *tile_moments, *segment_moments;
   u64* tile_ends;
+  char* workspaces;  // for each warp, if they do not fit in shared memory; see tiled/wide.cuh
 };
 
 struct Arguments {

@@ -17,22 +17,25 @@ struct Pair {
 // The two features whose product has that index.
 __device__ __forceinline__ Pair pair_of(int product) {
   if (MOMENTS == VARIANCE) return {product, product};
-  int row = 0;  // counted, not solved for, so that the compiler can do it
+  // For a small state it is counted, not solved for, so that the compiler can do it.
+  int row = WIDE ? (int)((sqrt(8.0 * product + 1) - 1) / 2) : 0;
 #pragma unroll
-  for (int next = 1; next < FEATURES; ++next) row += next * (next + 1) / 2 <= product;
+  for (int next = 1; next < (WIDE ? 0 : FEATURES); ++next) row += next * (next + 1) / 2 <= product;
   return {row, product - row * (row + 1) / 2};
 }
 
 // In shared memory. An odd length keeps the warps' columns in different banks.
 struct WarpMoments {
-  real of[WARPS][N_MOMENTS | 1];
+  real of[WARPS][WIDE ? 1 : N_MOMENTS | 1];
 };
 
 // Writes the warp's moments to `out`. All lanes call it, with `weights` that sum to `total` over the warp.
 __device__ __forceinline__ void warp_moments(const Tile& tile, const real (&weights)[ITEMS], real total, real* out) {
   real features[ITEMS][FEATURES];
 #pragma unroll
-  for (int i = 0; i < ITEMS; ++i) model::features(tile.x[i], features[i]);
+  for (int i = 0; i < ITEMS; ++i)
+#pragma unroll
+    for (int d = 0; d < FEATURES; ++d) features[i][d] = model::feature(tile.x[i], nullptr, d);
   const auto weighted = [&](auto value) {
     real sum = 0;
 #pragma unroll
@@ -65,7 +68,7 @@ __device__ __forceinline__ TileScan weigh(const Tile& tile, ScanStorage& scan_st
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) weights[i] = weight_of(tile.log_weights[i] - exponent);
   return scan_tile(weights, exponent, scan_storage, [&](real total) {
-    if constexpr (N_MOMENTS > 0) warp_moments(tile, weights, total, moments.of[warp_index()]);
+    if constexpr (N_MOMENTS > 0 && !WIDE) warp_moments(tile, weights, total, moments.of[warp_index()]);
   });
 }
 

@@ -18,13 +18,47 @@ struct Draws {
   }
 };
 
+// What the stages are given for one particle in step k. A lane's own stream has a key of its own.
+__device__ __forceinline__ Context<real> context_of(const Arguments& args, int filter, int particle, int k) {
+  const Words counter = stream_of(args, SAMPLER_DRAWS, particle, k, filter).counter;
+  return {{counter, args.keys.of[0]}, {counter, args.keys.of[0] ^ (lane_index() + 1)}, args.span.stop, 0};
+}
+
+// Runs a stage on one particle.
+template <class Stage>
+__device__ __forceinline__ void apply(const Arguments& args, const RealConstants& constants, int filter,
+                                      const typename Stage::StepValues& values, const real* normals,
+                                      const real* uniforms, Context<real>& context, real* x, real& log_weight) {
+  context.unfinished = 0;
+  const real added = Stage::apply(x, constants.values, constants_of(args, filter), args.sizes.tables, values, normals,
+                                  uniforms, context);
+  if (model::MAY_NOT_FINISH && !ADVANCE && context.unfinished > 0 && log_weight > -infinity<real>())
+    atomicMax(args.results.unfinished + filter, (int)context.unfinished);
+  if (Stage::WEIGHS) log_weight = fma(added, real(LOG2_E), log_weight);
+}
+
+// Calls run(stage, its step values, any noise) for each stage of step k that comes before the observation.
+template <class Run>
+__device__ __forceinline__ void before_observation(const Arguments& args, StepTable table, int k, Step step, Run run) {
+  if (!ADVANCE && k == 0 && args.state.initialise) run(Initial(), table.initial(), nullptr);
+  run(BeginStep(), table.begin_step(k), nullptr);
+#pragma unroll 1
+  for (int substep = step.first_substep; substep < step.end_substep; ++substep) {
+#if __CUDA_ARCH__ >= 1000
+    // For these cards the compiler would load every constant before the loop, and spill those of a dense model.
+    asm volatile("" ::: "memory");
+#endif
+    run(Transition(), table.transition(args, substep), ADVANCE ? args.given.noise : nullptr);
+  }
+}
+
 // Runs the model's stages on a thread's items, with the random streams of one step.
 struct Propagator {
   const Arguments& args;
   const RealConstants& constants;
   TileIndex where;
   FilterStream of_thread;
-  Stream of_particle[ITEMS];
+  Context<real> contexts[ITEMS];
 
   __device__ __forceinline__ Propagator(const Arguments& args, const RealConstants& constants, TileIndex where,
                                         int step)
@@ -33,11 +67,11 @@ struct Propagator {
         where(where),
         of_thread(stream_of(args, THREAD_DRAWS, where.index(0), step, where.filter)) {
 #pragma unroll
-    for (int i = 0; i < ITEMS; ++i)
-      of_particle[i] = {stream_of(args, SAMPLER_DRAWS, where.index(i), step, where.filter).counter, args.keys.of[0]};
+    for (int i = 0; i < ITEMS; ++i) contexts[i] = context_of(args, where.filter, where.index(i), step);
   }
 
-  // `noise`, if not null, is shaped like the particles and stands in for the normals.
+  // `noise`, if not null, is shaped like the particles and stands in for the normals. A stage with NORMALS of 0
+  // draws any that it needs as it goes.
   template <class Stage>
   __device__ __forceinline__ void run(Tile& tile, const typename Stage::StepValues& values,
                                       const real* noise = nullptr) {
@@ -45,14 +79,14 @@ struct Propagator {
     Draws<Draw::UNIFORM, Stage::UNIFORMS> uniforms;
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i) {
+      const real* given = noise ? noise + (where.row() + where.nearest(i)) * STATES : nullptr;
       real* normal = normals.of(i, of_thread);
       if (Stage::NORMALS == STATES && noise) {
 #pragma unroll
-        for (int d = 0; d < Stage::NORMALS; ++d) normal[d] = noise[(where.row() + where.nearest(i)) * STATES + d];
+        for (int d = 0; d < Stage::NORMALS; ++d) normal[d] = given[d];
       }
-      const real added = Stage::apply(tile.x[i], constants.values, constants_of(args, where.filter), args.sizes.tables,
-                                      values, normal, uniforms.of(i, of_thread), of_particle[i]);
-      if (Stage::WEIGHS) tile.log_weights[i] = fma(added, real(LOG2_E), tile.log_weights[i]);
+      apply<Stage>(args, constants, where.filter, values, Stage::NORMALS ? normal : given, uniforms.of(i, of_thread),
+                   contexts[i], tile.x[i], tile.log_weights[i]);
     }
   }
 };
@@ -78,6 +112,12 @@ __device__ __forceinline__ u32 living(const Tile& tile) {
   return bits;
 }
 
+// Reports living particles that have met a NaN in step k.
+__device__ __forceinline__ void report_lost(const Arguments& args, int filter, int k, int lost) {
+  if (!DROP_NAN) atomicMin(args.results.nan_at + filter, (u64)(args.state.first_step + k));
+  else if (!ADVANCE) atomicAdd(args.results.dropped + cell_of(args, filter, k), lost);
+}
+
 // Gives weight zero to particles that have met a NaN, and reports those in `lived`. The others can do no harm.
 __device__ __forceinline__ void drop_nan(const Arguments& args, Tile& tile, TileIndex where, int k, u32 lived) {
   int lost = 0;
@@ -87,9 +127,7 @@ __device__ __forceinline__ void drop_nan(const Arguments& args, Tile& tile, Tile
     tile.log_weights[i] = -infinity<real>();
     lost += lived >> i & 1;
   }
-  if (!lost) return;
-  if (!DROP_NAN) atomicMin(args.results.nan_at + where.filter, (u64)(args.state.first_step + k));
-  else if (!ADVANCE) atomicAdd(args.results.dropped + cell_of(args, where.filter, k), lost);
+  if (lost) report_lost(args, where.filter, k, lost);
 }
 
 // Moves the tile through step k, and adds the observation's log-density to its log-weights.
@@ -100,16 +138,9 @@ __device__ __forceinline__ void propagate(const Arguments& args, const RealConst
   const u32 lived = MOVING_WEIGHS ? living(tile) : ~0u;
 
   Propagator propagator(args, constants, where, k);
-  if (!ADVANCE && k == 0 && args.state.initialise) propagator.run<Initial>(tile, table.initial());
-  propagator.run<BeginStep>(tile, table.begin_step(k));
-#pragma unroll 1
-  for (int substep = step.first_substep; substep < step.end_substep; ++substep) {
-#if __CUDA_ARCH__ >= 1000
-    // For these cards the compiler would load every constant before the loop, and spill those of a dense model.
-    asm volatile("" ::: "memory");
-#endif
-    propagator.run<Transition>(tile, table.transition(args, substep), ADVANCE ? args.given.noise : nullptr);
-  }
+  before_observation(args, table, k, step, [&](auto stage, const auto& values, const real* noise) {
+    propagator.run<decltype(stage)>(tile, values, noise);
+  });
   const Tile moved = tile;  // so that the living are counted only if there is a NaN
   propagator.run<Observation>(tile, table.observation(k));
 

@@ -58,8 +58,9 @@ __device__ __forceinline__ const double* constants_of(const Arguments& args, int
   return args.span.constants + filter * args.span.constants_stride;
 }
 
-__device__ __forceinline__ double read_input(const Arguments& args, const StepInput& input, int filter, i64 row) {
-  const i64 index = filter * input.filter_stride + row * input.row_stride;
+__device__ __forceinline__ double read_input(const Arguments& args, const StepInput& input, int filter, i64 row,
+                                             int column) {
+  const i64 index = filter * input.filter_stride + row * input.row_stride + column;
   if (ADVANCE && input.in_given_y) return ((const real*)((const char*)args.given.y + input.offset))[index];
   const char* values = args.span.upload + input.offset;
   return input.value_bytes == 4 ? ((const float*)values)[index] : ((const double*)values)[index];
@@ -69,10 +70,9 @@ template <class Stage>
 __device__ __forceinline__ void prepare_values(const Arguments& args, int first_input, int filter, i64 index,
                                                typename Stage::StepValues& values) {
   if constexpr (Stage::HAS_STEP_VALUES) {
-    double inputs[Stage::STEP_INPUTS + 1];
-#pragma unroll
-    for (int k = 0; k < Stage::STEP_INPUTS; ++k)
-      inputs[k] = read_input(args, args.span.step_inputs[first_input + k], filter, index);
+    const auto inputs = [&](int k, int column) {
+      return read_input(args, args.span.step_inputs[first_input + k], filter, index, column);
+    };
     Stage::prepare(constants_of(args, filter), args.sizes.tables, inputs, values);
   }
 }
@@ -95,6 +95,7 @@ __device__ __forceinline__ void prepare_filter(const Arguments& args, int filter
     constants.values[k] = (real)constants_of(args, filter)[k];
   if (worker == 0) {
     args.results.nan_at[filter] = NEVER;
+    if (model::MAY_NOT_FINISH && !ADVANCE) args.results.unfinished[filter] = 0;
     if (!ADVANCE && args.state.initialise) prepare_values<Initial>(args, 0, filter, 0, table.initial());
   }
 #pragma unroll 1

@@ -16,10 +16,12 @@ enum class Scheme { SYSTEMATIC, STRATIFIED, MULTINOMIAL, RESIDUAL };
 //   DROP_NAN        whether a particle that meets a NaN is given weight zero, and not reported as an error
 //   ADVANCE         whether the kernel takes one step on the caller's arrays, and then resamples
 //   NESTED          whether a segment holds several tiles; see tiled/cdf.cuh, also for PARTS_EACH
-//   STAGED          whether states are written through shared memory
+//   STAGED          whether states are written through shared memory; if WIDE, whether they are worked on there
 #include "options.cuh"
 
-using model::STATES;
+// Wide states stay in memory, and tiled/wide.cuh moves them. A tile then holds weights, and one value that is not used.
+constexpr bool WIDE = model::LANES > 1;
+constexpr int STATES = WIDE ? 1 : model::STATES;
 constexpr int WARPS = THREADS / 32, TILE = THREADS * ITEMS;
 constexpr bool SINGLE = sizeof(real) == 4;
 
@@ -83,11 +85,13 @@ struct TileIndex {
 
 // Gathers the particles at `indices` into the tile.
 __device__ __forceinline__ void load_states(Tile& tile, const real* particles, const int (&indices)[ITEMS]) {
+  if (WIDE) return;
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) load_state(tile.x[i], (const StateVector*)particles + (u64)(u32)indices[i] * VECTORS);
 }
 
 __device__ __forceinline__ void store_states(const Tile& tile, TileIndex where, real* particles) {
+  if (WIDE) return;
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i)
     if (where.holds(i))
@@ -96,7 +100,7 @@ __device__ __forceinline__ void store_states(const Tile& tile, TileIndex where, 
 
 // Shared memory for `store_staged`. An odd stride keeps the lanes in different banks.
 struct Staging {
-  StateVector of[STAGED ? WARPS : 1][STAGED ? 32 * (VECTORS | 1) : 1];
+  StateVector of[STAGED && !WIDE ? WARPS : 1][STAGED && !WIDE ? 32 * (VECTORS | 1) : 1];
 };
 
 // As `store_states`, but a warp writes whole lines even if a state is several vectors. All lanes call it.

@@ -94,6 +94,25 @@ __device__ __forceinline__ bool is_index(T index, long long size) {
   return index >= 0 && index < T(0x1p62) && index == floor(index) && (long long)index < size;
 }
 
+// The same, for a size that a float holds exactly.
+template <class T>
+__device__ __forceinline__ bool is_small_index(T index, int size) {
+  return (unsigned)(int)index < (unsigned)size && (T)(int)index == index;
+}
+
+template <class T>
+struct SineAndCosine {
+  T sin, cos;
+};
+
+template <class T>
+__device__ __forceinline__ SineAndCosine<T> sine_and_cosine(T angle) {
+  SineAndCosine<T> both;
+  if constexpr (sizeof(T) == 4) sincosf(angle, &both.sin, &both.cos);
+  else sincos(angle, &both.sin, &both.cos);
+  return both;
+}
+
 // Loops over a small matrix are unrolled, so that it stays in registers. Those over a large one are not, so that it
 // compiles quickly.
 template <int N>

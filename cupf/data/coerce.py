@@ -81,7 +81,10 @@ def _holds_masks(items: list | tuple) -> bool:
 def _from_rows(items: list | tuple, name: str) -> np.ndarray:
     """Rows of one shape, among which None, NaN or `masked` stands for a whole missing row."""
     rows = {k: as_floats(item, name) for k, item in enumerate(items) if item is not None and item is not np.ma.masked}
-    rows = {k: row for k, row in rows.items() if row.ndim or not np.isnan(row)}
+    # Rows of None have fewer axes than they stand for.
+    fullest = max((row.shape for row in rows.values()), key=len, default=())
+    short = {fullest[:n] for n in range(len(fullest))}
+    rows = {k: row for k, row in rows.items() if row.shape not in short or not np.isnan(row).all()}
     shapes = sorted({row.shape for row in rows.values()}) or [()]
     if len(shapes) > 1:
         raise ValueError(

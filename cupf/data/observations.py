@@ -15,6 +15,7 @@ from cupf.data.tables import axes_of, is_pandas, is_table
 from cupf.data.wrappers import PerFilter
 from cupf.errors import warn
 from cupf.layout import Layout, Shape
+from cupf.tracer.returned import MAX_OBSERVED
 
 _NUMBERS = frozenset({np.float64, np.float32, float, int})
 _FEW, _MANY = 16, 1 << 16
@@ -30,12 +31,19 @@ class Observations(NamedTuple):
     uneven: bool = False  # the rows have unevenly spaced dates, and no times were given
     unchecked: bool = False  # y is large, and whoever runs it must call `require_finite`
 
-    def column(self, position: int, rows: slice | np.ndarray) -> np.ndarray:
+    def columns(self, position: int, size: int, rows: slice | np.ndarray) -> np.ndarray:
+        """One column, (B or 1, rows), or several neighbours, (B or 1, rows, size)."""
+        found = []
         for part in self.parts:
-            if position < part.shape[2]:
-                break
+            if position < part.shape[2] and size == 1:
+                return part[:, rows, position]
+            if -size < position < part.shape[2]:
+                found.append(part[:, rows, max(position, 0) : position + size])
             position -= part.shape[2]
-        return part[:, rows, position]
+        n_filters = max(map(len, found))
+        if len(found) == 1:
+            return found[0]
+        return np.concatenate([np.broadcast_to(each, (n_filters, *each.shape[1:])) for each in found], axis=2)
 
     def require_finite(self) -> None:
         names = self.layout.names
@@ -54,9 +62,10 @@ class Observations(NamedTuple):
         if layout.names is None or self.layout.names is None:
             return None
         given, parts = dict(zip(map(str, self.layout.names), self.parts, strict=True)), []
+        shapes = dict(zip(map(str, self.layout.names), self.layout.shapes, strict=True))
         for name, shape in zip(layout.names, layout.shapes, strict=True):
             part, size = given.pop(str(name), None), math.prod(shape)
-            if part is not None and part.shape[2] == size:
+            if part is not None and part.shape[2] == size and (len(shape) < 2 or shapes[str(name)] == shape):
                 parts.append(part)
             elif self.form >= Form.ROWS if part is None else part.shape[2] == 1 and np.isnan(part).all():
                 parts.append(self._missing(size))
@@ -82,11 +91,33 @@ def count_steps(y: Any) -> int:
 
 def read_observations(y: Any, reader: Reader, defer: bool = False) -> Observations:
     """`defer` may leave a large `y` `unchecked`."""
+    # A search of y would show in `step`, where a copy is only of one row, and the tracer has the same limit.
+    size = (y.size if type(y) is np.ndarray else 1) if reader.single else _row_size(y, 1)
+    if size > MAX_OBSERVED:
+        remedy = "Give a series to extend" if reader.single else "Time comes first: pass y.T if it is last"
+        raise ValueError(
+            f"Each step of y has {size:,} values, but may have {MAX_OBSERVED:,}. {remedy}, and if y holds the data "
+            "of each filter, wrap it in cupf.PerFilter."
+        )
     observations = _read(y, reader)
     if defer and observations.parts[0].size > _MANY:
         return observations._replace(unchecked=True)
     observations.require_finite()
     return observations
+
+
+def _row_size(y: Any, n_axes: int) -> int:
+    """How many values follow the first `n_axes` axes, found without copying. A list is judged by its first item."""
+    if isinstance(y, Mapping):
+        return sum(_row_size(part, n_axes) for part in y.values())
+    if isinstance(y, PerFilter):
+        return 1 if is_table(y.values) else _row_size(y.values, n_axes + 1)
+    if not isinstance(y, list | tuple):
+        return math.prod(getattr(y, "shape", ())[n_axes:])
+    if hasattr(y, "_asdict"):
+        return _row_size(y._asdict(), n_axes)
+    first = next((item for item in y if item is not None), None)
+    return _row_size(first, n_axes - 1) if n_axes else len(y) * _row_size(first, 0)
 
 
 def _read(y: Any, reader: Reader) -> Observations:
@@ -121,7 +152,7 @@ def _read(y: Any, reader: Reader) -> Observations:
         parts.append(part)
         shapes.append(shape)
         if part.shape[1] != parts[0].shape[1]:
-            lengths = {name: count_steps(column) for name, column in columns.items()}
+            lengths = {next(iter(columns)): parts[0].shape[1], name: part.shape[1]}
             raise ValueError(f"The columns of y differ in length: {lengths}. Fill the gaps with NaN.")
     return Observations(parts, _named(tuple(shapes), tuple(columns)), index, False, single, form)
 

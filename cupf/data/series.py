@@ -118,12 +118,13 @@ class Series:
         rows = steps if counts is None else np.arange(start, stop).repeat(counts)
         arrays: list[Any] = []
         interpolator = None
-        for kind, name, position in read:
+        for each in read:
+            kind, name, position, size = each
             knots = self.inputs[name].knots if kind == "covariate" else None
             if kind == "y":
-                arrays.append(None if self.y is None else self.y.column(position, rows))
+                arrays.append(None if self.y is None else self.y.columns(position, size, rows))
             elif kind == "covariate" and knots is None:
-                arrays.append(self.inputs[name].values[:, rows, position])
+                arrays.append(self.inputs[name].values[:, rows, each.columns])
             elif kind == "keeps":  # only stages with a row for each step read it
                 arrays.append(np.zeros((1, stop - start)))
                 if not self.timeline.same_gap:
@@ -136,8 +137,12 @@ class Series:
                 interpolator = interpolator or Interpolator(self.timeline.starts(stage, steps, counts))
                 if knots is None:
                     arrays.append(interpolator.at[None])
-                else:
+                elif size == 1:
                     arrays.append(interpolator.read(knots, self.inputs[name].values[:, :, position], name))
+                else:
+                    by_column = np.moveaxis(self.inputs[name].values[:, :, each.columns], 2, 0)
+                    found = interpolator.read(knots, by_column.reshape(-1, by_column.shape[2]), name)
+                    arrays.append(np.moveaxis(found.reshape(*by_column.shape[:2], found.shape[1]), 0, 2))
         return arrays
 
 

@@ -8,15 +8,18 @@ import numpy as np
 
 from cupf.distributions._algebra import checked, to_double, to_real, total, without_zero_loading
 from cupf.errors import ModelError
-from cupf.ir.graph import Tables
+from cupf.ir import arrays
+from cupf.ir.graph import REAL, Graph, Tables
+from cupf.ir.interpreter import value_of
 from cupf.layout import Shape
 from cupf.symbolic.context import ACTIVE, Trace, recording, users_line
-from cupf.symbolic.symbols import Symbol, lift, literal, operate, symbols_of
+from cupf.symbolic.symbols import Symbol, array_of, elements_of, lift, literal, operate, symbols_of
 from cupf.symbolic.ufuncs import where
+from cupf.symbolic.wide import fold, goes_wide, pack, packed
 
 
 class Distribution:
-    """Of a number or a vector.
+    """Of a number or an array.
 
     The tracer calls `_shape`, `_draw`, `_log_terms` and `_scales`, which a family defines and a user never sees.
     Values go in and out of them as flat lists of Symbols.
@@ -33,13 +36,13 @@ class Distribution:
         In a model's `log_density`, missing components of `y` drop out. Outside a model it takes plain numbers.
         """
         if ACTIVE.get() is None:
-            with recording(Trace(Tables())):
-                return self.log_density(value).known
+            with recording(Trace(Tables())) as trace:
+                return float(value_of(trace, self.log_density(value).index))
         values, shape = symbols_of(value), self._shape()
         if values.shape != shape and not values.size == math.prod(shape) == 1:
             raise ModelError(
                 f"This {type(self).__name__} has shape {shape}, but the value has shape {values.shape}. "
-                "They never broadcast: give the distribution a vector as an argument."
+                "They never broadcast: give the distribution an array as an argument."
             )
         return total(self._log_terms(list(values.flat)))
 
@@ -62,8 +65,28 @@ class Distribution:
 
 def is_present(value: Symbol) -> Symbol:
     """Only the observation itself can be missing: any other NaN is a fault, and must show."""
-    observed = value.node.op == "step_input" and value.node.detail.kind == "y"
-    return ~operate("isnan", value) if observed else lift(True)
+    graph, node = value.graph, value.node
+    if _is_observed(graph, value.index):
+        return ~operate("isnan", value)
+    args = [Symbol(graph, arg) for arg in node.args]
+    if value.index in graph.selections:
+        return where(args[0], *map(is_present, args[1:]))
+    moved = args if node.op in arrays.MOVES else args[:1] if node.op == "take" else []
+    present = list(map(is_present, moved))
+    if all(each.is_literal(1) for each in present):
+        return lift(True)
+    # The answers are moved as the values were. An index that is none gives NaN, which counts as present.
+    answers = [arrays.fill(graph, to_real(each).index, arg.node.size) for each, arg in zip(present, moved, strict=True)]
+    return (
+        Symbol(graph, graph.combine(node.op, (*answers, *node.args[len(moved) :]), REAL, node.detail, node.size)) != 0
+    )
+
+
+def _is_observed(graph: Graph, index: int) -> bool:
+    node = graph.nodes[index]
+    if node.op in arrays.MOVES:
+        return all(_is_observed(graph, arg) for arg in node.args)
+    return node.op == "step_input" and node.detail.kind == "y"
 
 
 class Independent(Distribution):
@@ -80,29 +103,44 @@ class Independent(Distribution):
     _needs_double: ClassVar[bool] = False  # whether the terms are large and cancel, and so need float64
 
     def _arguments(self) -> list[np.ndarray]:
-        arrays = {name: symbols_of(getattr(self, name)) for name in self.__dataclass_fields__}
+        given = {name: symbols_of(getattr(self, name)) for name in self.__dataclass_fields__}
         try:
-            return list(np.broadcast_arrays(*arrays.values()))
+            return list(np.broadcast_arrays(*given.values()))
         except ValueError:
-            shapes = " and ".join(f"{name} {array.shape}" for name, array in arrays.items())
+            shapes = " and ".join(f"{name} {array.shape}" for name, array in given.items())
             raise ModelError(f"The shapes of {type(self).__name__}'s arguments do not broadcast: {shapes}.") from None
 
     def _components(self) -> list[tuple[Any, ...]]:
-        return list(zip(*(map(to_real, array.flat) for array in self._arguments()), strict=True))
+        """The arguments of each. Those of a wide distribution are packed, and count as one."""
+        given = self._arguments()
+        if goes_wide(given[0].shape, given):
+            return [tuple(to_real(pack(array)) for array in given)]
+        return list(zip(*(map(to_real, array.flat) for array in given), strict=True))
 
     def _shape(self) -> Shape:
         return self._arguments()[0].shape
 
     def _draw(self) -> list[Symbol]:
+        given = self._arguments()
+        if goes_wide(given[0].shape, given):
+            with packed(given[0].shape, given) as arguments:
+                return elements_of(type(self)._sample(*map(to_real, arguments)), given[0].size)
         return [type(self)._sample(*arguments) for arguments in self._components()]
 
     def _log_terms(self, values: list[Symbol]) -> list[Symbol]:
-        result = []
-        for value, arguments in zip(values, self._components(), strict=True):
-            terms = self._component_terms(to_real(value), tuple(map(without_zero_loading, arguments)))
-            for hoisted in (True, False):
-                result.append(where(is_present(value), total(term for term in terms if term.hoisted == hoisted), 0))
-        return result
+        given = self._arguments()
+        given.insert(0, array_of(values, given[0].shape))
+        if goes_wide(given[0].shape, given):
+            return [fold("add", term, 1, len(values)) for term in self._present_terms(*map(pack, given))]
+        return [
+            term for each in zip(*(array.flat for array in given), strict=True) for term in self._present_terms(*each)
+        ]
+
+    def _present_terms(self, value: Symbol, *arguments: Symbol) -> list[Symbol]:
+        """A component's hoisted terms, and its others. Both are 0 if it is missing."""
+        terms = self._component_terms(to_real(value), tuple(without_zero_loading(to_real(each)) for each in arguments))
+        parts = (total(term for term in terms if term.hoisted == hoisted) for hoisted in (True, False))
+        return [where(is_present(value), part, 0) for part in parts]
 
     def _component_terms(self, value: Symbol, arguments: tuple[Any, ...]) -> list[Symbol]:
         family = type(self)

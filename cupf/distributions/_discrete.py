@@ -10,8 +10,10 @@ from cupf.distributions import _draws as draws
 from cupf.distributions._algebra import is_whole, log, ratio, times
 from cupf.distributions._base import Independent
 from cupf.errors import ModelError
-from cupf.symbolic.indexing import select
-from cupf.symbolic.symbols import Symbol, literal, operate, symbols_of
+from cupf.ir.arrays import is_wide
+from cupf.layout import Shape
+from cupf.symbolic.indexing import select, take
+from cupf.symbolic.symbols import Symbol, array_of, literal, numbers_or_symbols, operate, symbols_of, wrap
 from cupf.symbolic.ufuncs import where
 
 
@@ -109,8 +111,40 @@ class Categorical(Independent):
             return [select([log(chance) for chance in p], k)]
         return [log(select(p, k))]
 
-    def _arguments(self) -> list[np.ndarray]:
-        p = symbols_of(self.p)
+    def _chances(self) -> np.ndarray:
+        p = numbers_or_symbols(self.p)
         if not p.ndim or not p.shape[-1]:
             raise ModelError(f"Categorical takes a vector of probabilities, but p has shape {p.shape}.")
+        return p
+
+    def _arguments(self) -> list[np.ndarray]:
+        p = symbols_of(self._chances())
         return [p[..., category] for category in range(p.shape[-1])]
+
+    def _shape(self) -> Shape:
+        return self._chances().shape[:-1]
+
+    def _draw(self) -> list[Symbol]:
+        if not is_wide((p := self._chances()).shape[-1]):
+            return super()._draw()
+        return [draws.categorical_among(p)()] if p.ndim == 1 else list(draws.categorical_rows(p).flat)
+
+    def _log_terms(self, values: list[Symbol]) -> list[Symbol]:
+        if not is_wide((p := self._chances()).shape[-1]):
+            return super()._log_terms(values)
+        rows = wrap(p).reshape(len(values), -1)
+        chances = take(rows, (np.arange(len(values)), np.floor(array_of(values, (len(values),)))))
+        return _OneOfMany(chances, p.shape[-1], draws.rows_are_probabilities(rows))._log_terms(values)
+
+
+@dataclass(frozen=True, eq=False)
+class _OneOfMany(Independent):
+    """The density of a wide Categorical, given the chance that each value has looked up."""
+
+    chance: Any
+    count: int
+    valid: Any
+
+    _domain = staticmethod(lambda chance, count, valid: [valid != 0])
+    _outside = staticmethod(lambda k, chance, count, valid: _is_no_count(k) | (k >= count))
+    _terms = staticmethod(lambda k, chance, count, valid: [log(chance)])

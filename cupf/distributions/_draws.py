@@ -1,19 +1,24 @@
 """Every draw, for one value, made of fixed normals and uniforms and the four samplers. NaN outside its domain."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from cupf.distributions._algebra import checked, every, from_zero, is_whole, to_double, to_real, total
+from cupf.distributions._algebra import checked, every, from_zero, is_positive, is_whole, to_double, to_real, total
 from cupf.errors import ModelError
 from cupf.ir import numpy_operations
-from cupf.symbolic import linalg
+from cupf.ir.arrays import is_wide
+from cupf.ir.graph import DOUBLE
+from cupf.symbolic import linalg, products
 from cupf.symbolic.context import active
-from cupf.symbolic.symbols import Symbol, lift, literal, operate, symbols_of
+from cupf.symbolic.indexing import count_passed
+from cupf.symbolic.symbols import Symbol, lift, literal, numbers_or_symbols, operate, symbols_of, traced, wrap
 from cupf.symbolic.ufuncs import where
+from cupf.symbolic.wide import each
 
 _SUM_TOLERANCE = 1e-5  # of probabilities, which may have been added up in float32
 # Of a covariance, as a correlation. A particle's own may be in float32, where products that cancel leave more.
@@ -21,7 +26,13 @@ _ASYMMETRY, _OWN_ASYMMETRY = 1e-5, 1e-3
 
 
 def _draw(op: str, *arguments: Any) -> Symbol:
-    return Symbol(active(), active().draw(op, *(lift(argument).index for argument in arguments)))
+    trace, args = active(), [lift(argument).index for argument in arguments]
+    return Symbol(trace, trace.draw(op, *args, size=trace.width, counter=trace.counter))
+
+
+def independent(draw: Callable[..., Symbol], shape: tuple[int, ...], *arguments: Any) -> Any:
+    """A draw for each element of the shape, which the arguments broadcast to."""
+    return each(lambda _, *own: draw(*own), np.broadcast_to(symbols_of(0), shape), *arguments)
 
 
 def capped(shape: Symbol) -> Symbol:
@@ -38,7 +49,7 @@ def random() -> Symbol:
 
 
 def normal(loc: Symbol, scale: Symbol) -> Symbol:
-    return linalg.inner([from_zero(to_real(scale))], [standard_normal()], loc)
+    return products.inner([from_zero(to_real(scale))], [standard_normal()], loc)
 
 
 def lognormal(mu: Symbol, sigma: Symbol) -> Symbol:
@@ -124,12 +135,46 @@ def categorical(p: Sequence[Symbol]) -> Symbol:
     return checked(total(point >= edge for edge in edges), are_probabilities(p))
 
 
-def integer_below(count: int) -> Symbol:
-    if count <= 256:
+def categorical_among(p: np.ndarray) -> Callable[[], Symbol]:
+    """Draws from one wide vector of probabilities, by bisection. It may be plain, and is then of any length."""
+    p = wrap(p) if p.dtype == object else p.astype(np.float64)
+    sums, valid = np.cumsum(p), rows_are_probabilities(p)
+
+    def draw() -> Symbol:
+        point = _fine_uniform() * sums[-1]
+        return checked(count_passed(sums[:-1], lambda edge: edge <= point, DOUBLE), valid)
+
+    return draw
+
+
+def categorical_rows(p: np.ndarray) -> Any:
+    """One draw from each of several wide rows."""
+    sums = np.cumsum(rows := traced(p), axis=-1)
+    points = independent(random, (*p.shape[:-1], 1)) * sums[..., -1:]
+    return each(checked, np.sum(points >= sums[..., :-1], axis=-1), rows_are_probabilities(rows))
+
+
+def rows_are_probabilities(p: Any) -> Any:
+    return (abs(np.sum(p, axis=-1) - 1) <= _SUM_TOLERANCE) & np.all(p >= 0, axis=-1)
+
+
+def _fine_uniform() -> Symbol:
+    """In float64, since one float32 has too few values."""
+    coarse = to_double(operate("floor", random() * 2**20))
+    return (coarse + to_double(random())) / 2**20
+
+
+def integer_below(count: Any) -> Symbol:
+    if isinstance(count, int) and count <= 256:
         return operate("floor", random() * count)
-    coarse = to_double(operate("floor", random() * 2**20))  # one float32 has too few values
-    fine = (coarse + to_double(random())) / 2**20
-    return to_real(operate("minimum", operate("floor", fine * count), count - 1))
+    return to_real(operate("minimum", operate("floor", _fine_uniform() * count), count - 1))
+
+
+def integer(low: Symbol, high: Symbol) -> Symbol:
+    """From `low` on, and below `high`."""
+    count = high - low
+    drawn = low + integer_below(count if count.known is None or not count.known.is_integer() else int(count.known))
+    return checked(drawn, is_whole(low), is_whole(high), is_positive(count))
 
 
 def _split(n: Symbol, weights: Sequence[Symbol]) -> list[Symbol]:
@@ -140,6 +185,30 @@ def _split(n: Symbol, weights: Sequence[Symbol]) -> list[Symbol]:
         counts.append(binomial(n, where(tail == 0, 0, weight / tail)))
         n = n - counts[-1]
     return [*counts, n]
+
+
+def _split_in_halves(n: Any, weights: Any) -> Any:
+    """Shares `n` out along the last axis: among pairs, and then within each. So the work is done on whole arrays."""
+    count = weights.shape[-1]
+    if count == 1:
+        return traced(n)[..., None]
+    weights = np.concatenate([weights, np.zeros_like(weights[..., : count % 2])], axis=-1)
+    first, pairs = weights[..., ::2], weights[..., ::2] + weights[..., 1::2]
+    totals = _split_in_halves(n, pairs)
+    drawn = each(binomial, totals, np.where(pairs == 0, 0, first / pairs))
+    return np.stack([drawn, totals - drawn], axis=-1).reshape(weights.shape)[..., :count]
+
+
+def wide_multinomial(n: Any, p: Any) -> Any:
+    """As `multinomial`, with the many categories along the last axis of an array."""
+    last = np.where(abs(np.sum(p, axis=-1) - 1) <= _SUM_TOLERANCE, p[..., -1], 1 - np.sum(p[..., :-1], axis=-1))
+    weights = np.concatenate([p[..., :-1], traced(last)[..., None]], axis=-1)
+    return _split_in_halves(each(checked, n, np.all(p >= 0, axis=-1), last >= 0), weights)
+
+
+def wide_euler_multinomial(n: Any, rates: Any, dt: Any) -> Any:
+    rates = each(from_zero, rates)
+    return _split_in_halves(each(binomial, n, -np.expm1(np.sum(rates, axis=-1) * -each(from_zero, dt))), rates)
 
 
 def multinomial(n: Symbol, p: Sequence[Symbol]) -> list[Symbol]:
@@ -156,15 +225,18 @@ def euler_multinomial(n: Symbol, rates: Sequence[Symbol], dt: Symbol) -> list[Sy
 
 
 def mean_and_covariance(mean: Any, cov: Any) -> tuple[np.ndarray, np.ndarray]:
-    """A vector and a matrix that fit. A traced matrix that is not symmetric becomes NaN."""
-    centre, matrix = np.atleast_1d(symbols_of(mean)), symbols_of(cov)
+    """A vector and a matrix that fit. A large plain one stays plain, and a traced one that is asymmetric is NaN."""
+    centre, matrix = np.atleast_1d(symbols_of(mean)), numbers_or_symbols(cov)
     size = len(centre)
     if centre.ndim != 1 or not (matrix.shape == (size, size) or matrix.size == size == 1):
         raise ModelError(
             f"A mean of shape {np.shape(symbols_of(mean))} and a covariance of shape {matrix.shape} do not fit: "
             "they must be (n,) and (n, n). For independent components, write Normal(mean, standard_deviations)."
         )
-    matrix = matrix.reshape(size, size)
+    if matrix.dtype != object and not products.is_unrolled(size, size):
+        check_covariance(matrix, "cov")
+        return centre, matrix
+    matrix = symbols_of(matrix).reshape(size, size)
     known = [entry.known for entry in matrix.flat]
     if None not in known:
         check_covariance(np.reshape(known, matrix.shape), "cov")
@@ -185,15 +257,30 @@ def check_covariance(matrix: np.ndarray, name: str) -> None:
             fault = "holds NaN or infinity"
         elif (np.abs(matrix - matrix.T) > _ASYMMETRY * np.outer(sizes, sizes)).any():
             fault = "is not symmetric. If it is a factor L, pass L @ L.T"
-        elif np.isnan(numpy_operations.cholesky(*matrix.flat)).any():
+        elif np.isnan(plain_factor(matrix)).any():
             fault = f"is not positive semidefinite: its smallest eigenvalue is {np.linalg.eigvalsh(matrix)[0]:.3g}"
         else:
             return
     raise ModelError(f"{name} must be a covariance matrix, but it {fault}.")
 
 
+def plain_factor(matrix: np.ndarray) -> np.ndarray:
+    """The lower factor of a covariance of plain numbers. LAPACK's is far quicker, but takes no singular one."""
+    if is_wide(*matrix.shape):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            return np.linalg.cholesky(matrix)
+    with np.errstate(all="ignore"):
+        return numpy_operations.cholesky(*matrix.astype(np.float64).flat).reshape(matrix.shape)
+
+
+def factor_of(cov: np.ndarray) -> np.ndarray:
+    return traced(linalg.cholesky(cov)) if cov.dtype == object else plain_factor(cov)
+
+
 def multivariate_normal(mean: np.ndarray, cov: np.ndarray) -> list[Symbol]:
     """Takes what `mean_and_covariance` gives."""
-    factor = symbols_of(linalg.cholesky(cov))
+    factor = factor_of(cov)
+    if not products.is_unrolled(*cov.shape):
+        return list(wrap(mean) + products.matmul(factor, independent(standard_normal, mean.shape)))
     normals = [standard_normal() for _ in mean]
-    return [linalg.inner(row, normals, centre) for row, centre in zip(factor, mean, strict=True)]
+    return [products.inner(row, normals, centre) for row, centre in zip(factor, mean, strict=True)]

@@ -9,9 +9,21 @@ import numpy as np
 
 from cupf.distributions import _draws as draws
 from cupf.errors import ModelError, warn
+from cupf.ir.arrays import is_wide
 from cupf.symbolic import messages
 from cupf.symbolic.indexing import take
-from cupf.symbolic.symbols import INT, Symbol, array_of, each, is_traced, require_size, symbols_of, wrap
+from cupf.symbolic.symbols import (
+    INT,
+    Symbol,
+    array_of,
+    is_traced,
+    numbers_or_symbols,
+    require_size,
+    symbols_of,
+    traced,
+    wrap,
+)
+from cupf.symbolic.wide import each, goes_wide, packed, unpack
 
 
 def _shape(size: Any, *shapes: tuple[int, ...]) -> tuple[int, ...]:
@@ -26,9 +38,7 @@ def _shape(size: Any, *shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 def _independent(draw: Callable[..., Symbol], size: Any, *arguments: Any) -> Any:
     arrays = [symbols_of(argument) for argument in arguments]
-    shape = _shape(size, *(array.shape for array in arrays))
-    arrays = [np.broadcast_to(array, shape) for array in arrays]
-    return wrap(array_of([draw(*(array[index] for array in arrays)) for index in np.ndindex(shape)], shape))
+    return draws.independent(draw, _shape(size, *(array.shape for array in arrays)), *arrays)
 
 
 def _whole(values: Any) -> Any:
@@ -46,19 +56,31 @@ def _tell_of_routes(name: str, n: Any, weights: Any) -> None:
     warn(message)
 
 
-def _counts(draw: Callable[..., list[Symbol]], size: Any, n: Any, weights: Any, *others: Any) -> Any:
-    """One vector of counts for each element of `n`, each vector along the last axis of `weights`, and so on."""
+def _counts(
+    draw: Callable[..., list[Symbol]], wide: Callable[..., Any], size: Any, n: Any, weights: Any, *others: Any
+) -> Any:
+    """One vector of counts for each element of `n`, each vector along the last axis of `weights`, and so on.
+
+    `draw` takes one vector's arguments, and `wide`, which is for long vectors, takes arrays.
+    """
     rows, scalars = symbols_of(weights), [symbols_of(value) for value in (n, *others)]
     if not rows.ndim or not rows.shape[-1]:
         raise ModelError(f"A vector of probabilities or rates is needed here, but this has shape {rows.shape}.")
-    shape = _shape(size, rows.shape[:-1], *(array.shape for array in scalars))
-    require_size(*shape, rows.shape[-1])
-    rows, scalars = np.broadcast_to(rows, shape + rows.shape[-1:]), [np.broadcast_to(s, shape) for s in scalars]
-    counts = []
-    for index in np.ndindex(shape):
-        first, *rest = (array[index] for array in scalars)
-        counts += draw(first, list(rows[index]), *rest)
-    return array_of(counts, rows.shape)
+    shape, count = _shape(size, rows.shape[:-1], *(array.shape for array in scalars)), rows.shape[-1]
+    require_size(*shape, count)
+    rows, scalars = np.broadcast_to(rows, (*shape, count)), [np.broadcast_to(each, shape) for each in scalars]
+    if is_wide(count):
+        return wide(*(wrap(traced(each)) for each in (scalars[0], rows, *scalars[1:])))
+    given = [*scalars, *(rows[..., k] for k in range(count))]
+
+    def of_one(first: Symbol, *rest: Symbol) -> list[Symbol]:
+        return draw(first, list(rest[-count:]), *rest[:-count])
+
+    if goes_wide(shape, given):
+        with packed(shape, given) as symbols:
+            counts = of_one(*symbols)
+        return np.stack([unpack(each, shape) for each in counts], axis=-1)
+    return array_of([each for own in zip(*(x.flat for x in given), strict=True) for each in of_one(*own)], rows.shape)
 
 
 class Generator:
@@ -89,6 +111,9 @@ class Generator:
         """The last three are ignored: `cov` is always checked, and factored by Cholesky's method."""
         (centre, matrix), shape = draws.mean_and_covariance(mean, cov), _shape(size)
         require_size(*shape, len(centre))
+        if is_wide(*shape):
+            normals = draws.independent(draws.standard_normal, shape + centre.shape)
+            return wrap(centre) + normals @ draws.factor_of(matrix).T
         drawn = [value for _ in range(math.prod(shape)) for value in draws.multivariate_normal(centre, matrix)]
         return array_of(drawn, shape + centre.shape)
 
@@ -113,6 +138,16 @@ class Generator:
     def vonmises(self, mu: Any, kappa: Any, size: Any = None) -> Any:
         return _independent(draws.von_mises, size, mu, kappa)
 
+    def integers(
+        self, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False
+    ) -> Any:
+        if np.dtype(dtype).kind not in "biu":
+            raise ModelError(f"integers draws whole numbers, but dtype is {np.dtype(dtype)}. Leave it out.")
+        low, high = (0, low) if high is None else (low, high)
+        return _independent(lambda a, b: draws.integer(a, b + int(endpoint)), size, low, high).astype(
+            bool if np.dtype(dtype) == bool else int
+        )
+
     def binomial(self, n: Any, p: Any, size: Any = None) -> Any:
         return _whole(_independent(draws.binomial, size, n, p))
 
@@ -121,12 +156,12 @@ class Generator:
 
     def multinomial(self, n: Any, pvals: Any, size: Any = None) -> Any:
         _tell_of_routes("multinomial", n, pvals)
-        return _whole(_counts(draws.multinomial, size, n, pvals))
+        return _whole(_counts(draws.multinomial, draws.wide_multinomial, size, n, pvals))
 
     def euler_multinomial(self, n: Any, rates: Any, dt: Any) -> Any:
         """How many of `n` leave at each of the competing rates within `dt`. Those who stay are left out."""
         _tell_of_routes("euler_multinomial", n, rates)
-        return _counts(draws.euler_multinomial, None, n, rates, dt)
+        return _counts(draws.euler_multinomial, draws.wide_euler_multinomial, None, n, rates, dt)
 
     def choice(self, a: Any, size: Any = None, replace: bool = True, p: Any = None) -> Any:
         options = symbols_of(a) if is_traced(a) else np.asarray(a)
@@ -136,10 +171,11 @@ class Generator:
         if p is None:
             index = _independent(lambda: draws.integer_below(count), size)
         else:
-            chances = symbols_of(p)
+            chances = numbers_or_symbols(p if is_traced(p) or isinstance(p, np.ndarray) else np.asarray(p))
             if chances.shape != (count,):
                 raise ModelError(f"choice has {count} options, but p has shape {chances.shape}.")
-            index = _independent(lambda: draws.categorical(list(chances)), size)
+            draw = draws.categorical_among(chances) if is_wide(count) else lambda: draws.categorical(list(chances))
+            index = _independent(draw, size)
         return take(options, index) if options.ndim else _whole(index)
 
     def __getattr__(self, name: str) -> Any:

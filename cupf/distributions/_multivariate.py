@@ -9,10 +9,12 @@ import numpy as np
 from cupf.distributions import _draws as draws
 from cupf.distributions._algebra import log, ratio, without_zero_loading
 from cupf.distributions._base import Distribution, is_present
+from cupf.distributions._continuous import Normal
 from cupf.layout import Shape
-from cupf.symbolic import linalg
-from cupf.symbolic.symbols import Symbol, literal, symbols_of
+from cupf.symbolic import linalg, products
+from cupf.symbolic.symbols import Symbol, array_of, lift, literal, numbers_or_symbols, symbols_of, wrap
 from cupf.symbolic.ufuncs import where
+from cupf.symbolic.wide import each
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,16 +27,40 @@ class MultivariateNormal(Distribution):
     def _shape(self) -> Shape:
         return symbols_of(self.mean).shape
 
+    def _as_independent(self) -> Normal | None:
+        """If it is wide, and its covariance is diagonal."""
+        cov, size = numbers_or_symbols(self.cov), math.prod(shape := self._shape())
+        if cov.shape != shape * 2 or products.is_unrolled(size, size):
+            return None
+        if not (products.zeros_in(cov) | np.eye(size, dtype=bool)).all():
+            return None
+        if cov.dtype != object and not (np.diagonal(cov) >= 0).all():
+            return None  # for the error
+        return Normal(self.mean, np.sqrt(wrap(np.diagonal(cov))))
+
     def _draw(self) -> list[Symbol]:
+        if independent := self._as_independent():
+            return independent._draw()
         return draws.multivariate_normal(*draws.mean_and_covariance(self.mean, self.cov))
 
     def _scales(self) -> list[Symbol]:
-        return list(np.diagonal(symbols_of(linalg.cholesky(draws.mean_and_covariance(self.mean, self.cov)[1]))))
+        if independent := self._as_independent():
+            return independent._scales()
+        return list(symbols_of(np.diagonal(draws.factor_of(draws.mean_and_covariance(self.mean, self.cov)[1]))))
 
     def _log_terms(self, values: list[Symbol]) -> list[Symbol]:
         """A missing component is given unit variance, no covariance and no residual."""
+        if independent := self._as_independent():
+            return independent._log_terms(values)
         mean, cov = draws.mean_and_covariance(self.mean, self.cov)
-        present = [is_present(value) for value in values]
+        vector = array_of(values, mean.shape)
+        if cov.dtype != object and lift(np.all(each(is_present, vector))).is_literal(1):
+            factor = draws.plain_factor(cov)
+            if (scales := np.diagonal(factor)).all():
+                distances = products.matmul(np.tril(np.linalg.inv(factor)), vector - wrap(mean))
+                constant = np.log(scales).sum() + len(mean) * math.log(math.tau) / 2
+                return [lift(-constant), literal(-0.5) * np.sum(distances * distances)]
+        cov, present = symbols_of(cov), [is_present(value) for value in values]
         for row, column in zip(*np.tril_indices(len(mean), -1), strict=True):
             if not cov[row, column].is_literal(0):
                 cov[row, column] = where(present[row] & present[column], cov[row, column], 0)
@@ -44,7 +70,7 @@ class MultivariateNormal(Distribution):
         terms: list[Symbol] = []
         whitened: list[Symbol] = []
         for k, weights in enumerate(symbols_of(linalg.cholesky(cov))):
-            residual = values[k] - without_zero_loading(mean[k]) - linalg.inner(weights[:k], whitened)
+            residual = values[k] - without_zero_loading(mean[k]) - products.inner(weights[:k], whitened)
             whitened.append(where(present[k], ratio(residual, weights[k]), 0))
             terms.append(where(present[k], literal(-math.log(math.tau) / 2) - log(weights[k]), 0))
-        return [*terms, literal(-0.5) * linalg.inner(whitened, whitened)]
+        return [*terms, literal(-0.5) * products.inner(whitened, whitened)]

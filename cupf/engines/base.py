@@ -14,7 +14,8 @@ from cupf.device.cuda import Device
 from cupf.ir.program import Program
 from cupf.layout import Shape
 
-# For each stage that runs, by name, an array for each of its step inputs: (B or 1, rows), floating, of any strides.
+# For each stage that runs, by name, an array for each of its step inputs: (B or 1, rows) and then any
+# wide axis, floating, of any strides.
 StepInputs = dict[str, list[np.ndarray]]
 # The shape and dtype of each of some arrays, by name. Their memory is counted and taken from this one description.
 ArraySpecs = dict[Any, tuple[Shape, np.dtype]]
@@ -89,6 +90,9 @@ class StepResults(NamedTuple):
     log_weights: Any = None  # (B, steps, P) natural logarithms, normalised
     ancestors: Any = None  # (B, steps, P) int32: each particle's parent in the step before; itself if not resampled
 
+    # (B,) if a loop may stop: the most rounds of one that a living particle had not finished by its end, else 0
+    unfinished: Any = None
+
     def without_history(self) -> "StepResults":
         return self._replace(particles=None, log_weights=None, ancestors=None)
 
@@ -150,11 +154,13 @@ def history_specs(settings: Settings, n_states: int, n_steps: int) -> ArraySpecs
     }
 
 
-def result_specs(settings: Settings, n_features: int, n_steps: int) -> ArraySpecs:
+def result_specs(settings: Settings, n_features: int, n_steps: int, may_not_finish: bool = False) -> ArraySpecs:
     """The StepResults other than the history."""
     filters, steps = (settings.n_filters,), (settings.n_filters, n_steps)
     specs: ArraySpecs = {"log_likelihood": (filters, FLOAT64), "nan_at": (filters, INT64)}
     specs["least_ess"] = filters, FLOAT64
+    if may_not_finish:
+        specs["unfinished"] = filters, np.dtype(np.int32)
     specs |= {"increments": (steps, FLOAT64), "ess": (steps, settings.dtype), "resampled": (steps, np.dtype(bool))}
     if settings.drop_nan:
         specs["dropped"] = steps, INT64
@@ -178,7 +184,8 @@ def count_bytes(specs: ArraySpecs) -> int:
 
 def blank_results(settings: Settings, program: Program, n_steps: int) -> StepResults:
     """On the host, with log-likelihoods of 0 and no NaN."""
-    specs = result_specs(settings, program.n_features, n_steps) | history_specs(settings, program.n_states, n_steps)
+    specs = result_specs(settings, program.n_features, n_steps, program.may_not_finish)
+    specs |= history_specs(settings, program.n_states, n_steps)
     results = StepResults(**{name: np.empty(*spec) for name, spec in specs.items()})
     results.log_likelihood[:], results.nan_at[:], results.least_ess[:] = 0, -1, settings.n_particles
     return results

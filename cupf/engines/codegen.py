@@ -3,30 +3,35 @@
 import math
 import textwrap
 import weakref
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupf.ir.graph import BOOLEAN, DOUBLE, PARTICLE, REAL, Node
+from cupf.engines.expressions import call, literal, type_of
+from cupf.engines.indices import Spelling
+from cupf.engines.statements import Array, Place, Statements
+from cupf.ir.graph import DOUBLE, PARTICLE, Node
 from cupf.ir.lowering import Stage
-from cupf.ir.operations import MATRIX_OPERATIONS, OPERATIONS, SAMPLERS
+from cupf.ir.operations import OPERATIONS
 from cupf.ir.program import Program
 
 _MODEL = """\
 #pragma once
+#include "math/context.cuh"
 #include "math/operations.cuh"
-#include "{draws}"
+{includes}
 
 typedef {real} real;
 
 namespace model {{
 
 constexpr int STATES = {states}, FEATURES = {n_features}, REAL_CONSTANTS = {real_constants};
+constexpr int LANES = {lanes}, WORKSPACE_BYTES = {workspace_bytes};
+constexpr bool MAY_NOT_FINISH = {may_not_finish};
 
 {stages}
-__device__ __forceinline__ void features(const real (&x)[STATES], real (&out)[FEATURES]) {{
-{features}
+__device__ __forceinline__ real feature(const real* x, const double* tables, int k) {{
+{feature}
 }}
 
 }}  // namespace model
@@ -41,35 +46,39 @@ struct {name} {{
 {fields}
   }};
 
-  static __device__ __forceinline__ void prepare(const double* constants, const double* tables,
-                                                 const double* step_inputs, StepValues& step) {{
+  template <class Inputs>
+  static __device__ __forceinline__ void prepare(const double* constants, const double* tables, Inputs step_inputs,
+                                                 StepValues& step) {{
 {setup}
   }}
 
-  static __device__ __forceinline__ real apply(real (&x)[STATES], const real* real_constants, const double* constants,
+  static __device__ __forceinline__ real apply(real* x, const real* real_constants, const double* constants,
                                                const double* tables, const StepValues& step, const real* normals,
-                                               const real* uniforms, Stream& stream) {{
+                                               const real* uniforms, Context<real>& context) {{
 {body}
   }}
 }};
 """
 
-_ARRAYS = {"state": "x", "normal": "normals", "uniform": "uniforms", "step_input": "step_inputs"}
-
 
 class ModelSource(NamedTuple):
     code: str
     step_value_bytes: dict[str, int]  # the size of each stage's StepValues, or 0 if it has none
+    positions: np.ndarray  # that the code reads from a table
+    own_values: int  # the most that a stage keeps in arrays, beside the state
+    workspace_bytes: int  # for the state and those arrays, where lanes share a particle
+    has_loops: bool  # that are not unrolled, in what a particle does at every step
 
 
-_SOURCES: weakref.WeakKeyDictionary[Program, dict[np.dtype, ModelSource]] = weakref.WeakKeyDictionary()
+_SOURCES: weakref.WeakKeyDictionary[Program, dict[tuple, ModelSource]] = weakref.WeakKeyDictionary()
 
 
-def model_source(program: Program, dtype: Any) -> ModelSource:
-    sources, dtype = _SOURCES.setdefault(program, {}), np.dtype(dtype)
-    if dtype not in sources:
-        sources[dtype] = _written(program, dtype)
-    return sources[dtype]
+def model_source(program: Program, dtype: Any, lanes: int = 1) -> ModelSource:
+    """For that many threads to a particle: one, or a warp's."""
+    sources, key = _SOURCES.setdefault(program, {}), (np.dtype(dtype), lanes)
+    if key not in sources:
+        sources[key] = _Writer(program, *key).source()
+    return sources[key]
 
 
 def real_type(dtype: np.dtype) -> str:
@@ -77,103 +86,142 @@ def real_type(dtype: np.dtype) -> str:
     return "float" if dtype == np.float32 else "double"
 
 
-def _written(program: Program, dtype: np.dtype) -> ModelSource:
-    features = [
-        f"x[{at}]" if op is None else _call(OPERATIONS[op].spelling, [f"x[{at}]"]) for op, at in program.features
+def packed_tables(program: Program, dtype: Any, source: ModelSource) -> np.ndarray:
+    """The bytes that the code's `tables` points to: those of the Program, the same in float32, and the positions."""
+    parts = [
+        program.tables,
+        *([program.tables.astype(dtype)] if np.dtype(dtype) == np.float32 else []),
+        source.positions,
     ]
-    code = _MODEL.format(
-        draws="math/samplers.cuh" if program.has_samplers else "math/random.cuh",
-        real=real_type(dtype),
-        states=program.n_states,
-        n_features=program.n_features,
-        real_constants=program.lowered.n_real_constants,
-        stages="\n".join(_stage(name, stage, dtype) for name, stage in program.stages.items()),
-        features=_block([f"out[{k}] = {feature};" for k, feature in enumerate(features)], 2),
-    )
-    step_value_bytes = {
-        name: 16 * math.ceil(sum(8 if kind == DOUBLE else dtype.itemsize for _, kind in stage.step_values) / 16)
-        for name, stage in program.stages.items()
-    }
-    return ModelSource(code, step_value_bytes)
+    return np.concatenate([part.view(np.uint8) for part in parts])
 
 
-def _stage(name: str, stage: Stage, dtype: np.dtype) -> str:
-    fields = [f"s{k}" for k in range(len(stage.step_values))]
-    if stage.observes:
-        fields[:2] = "observed", "shared_log_weight"
-    declared = [
-        f"{'double' if kind == DOUBLE else 'real'} {field};"
-        for field, (_, kind) in zip(fields, stage.step_values, strict=True)
-    ]
+class _Writer:
+    def __init__(self, program: Program, dtype: np.dtype, lanes: int) -> None:
+        self._program, self._dtype, self._lanes, self._spelling = program, dtype, lanes, Spelling()
+        self._bytes = {"bool": 1, "real": dtype.itemsize, "double": 8}
+        self._step_value_bytes: dict[str, int] = {}
+        self._own_values, self._has_loops = 0, False
+        self._workspace_bytes = self._state_bytes = _aligned(program.n_states * dtype.itemsize) * (lanes > 1)
 
-    def leaf(node: Node) -> str:
+    def source(self) -> ModelSource:
+        program, lanes = self._program, self._lanes
+        stages = [self._stage(name, stage) for name, stage in program.stages.items()]
+        files = ["math/samplers.cuh"] * program.has_samplers + ["warp.cuh"] * (lanes > 1)
+        code = _MODEL.format(
+            includes="\n".join(f'#include "{file}"' for file in files),
+            real=real_type(self._dtype),
+            states=program.n_states,
+            n_features=program.n_features,
+            real_constants=program.lowered.n_real_constants,
+            lanes=lanes,
+            workspace_bytes=self._workspace_bytes,
+            may_not_finish=str(program.may_not_finish).lower(),
+            stages="\n".join(stages),
+            feature=self._block(self._feature(), 2),
+        )
+        return ModelSource(
+            code, self._step_value_bytes, self._spelling.table, self._own_values, self._workspace_bytes, self._has_loops
+        )
+
+    def _feature(self) -> list[str]:
+        """A thread that holds a state knows `k` when it is compiled. Lanes look up which of the values are angles."""
+        features, plain = self._program.features, f"return x[{self._program.summarised.start} + k];"
+        if self._lanes == 1 or not self._program.angles:
+            angles = [(k, call(OPERATIONS[op].spelling, [f"x[{at}]"])) for k, (op, at) in enumerate(features) if op]
+            return [*(f"if (k == {k}) return {value};" for k, value in angles), plain]
+        codes = np.array([3 * at + (None, "cos", "sin").index(op) for op, at in features])
+        return [
+            f"const int code = {self._spelling.listed(codes, 'k')};",
+            "return code % 3 == 0 ? x[code / 3] : code % 3 == 1 ? cos(x[code / 3]) : sin(x[code / 3]);",
+        ]
+
+    def _stage(self, name: str, stage: Stage) -> str:
+        names = [f"s{k}" for k in range(len(stage.step_values))]
+        if stage.observes:
+            names[:2] = "observed", "shared_log_weight"
+        # A thread draws a stage's few normals and uniforms beforehand, together with those of its other particles.
+        ahead = self._lanes == 1 and all(node.size == 1 for node in stage.body if node.op in ("normal", "uniform"))
+
+        def leaf(node: Node, position: str, dealer: str) -> str:
+            return self._leaf(node, position, names, None if ahead else dealer)
+
+        setup = Statements(stage.setup, [index for index, _ in stage.step_values], leaf, self._spelling, prefix="step.")
+        values = [(f"step.{name}", index) for name, (index, _) in zip(names, stage.step_values, strict=True)]
+        setup.assign([(Place(field), index) for field, index in values if stage.setup[index].size > 1])
+        setup.lines += [f"{field} = v{index};" for field, index in values if stage.setup[index].size == 1]
+        fields = [
+            ("double" if kind == DOUBLE else "real", name, stage.setup[index].size)
+            for name, (index, kind) in zip(names, stage.step_values, strict=True)
+        ]
+        fields += [
+            (type_of(each.node), name.removeprefix("step."), each.node.size) for name, each in setup.arrays.items()
+        ]
+        fields.sort(key=lambda field: ("double", "real", "bool").index(field[0]))  # no padding
+        self._step_value_bytes[name] = _aligned(sum(self._bytes[kind] * size for kind, _, size in fields))
+
+        body = Statements(stage.body, stage.outputs, leaf, self._spelling, self._lanes)
+        body.assign([(Place("x", position, True), index) for position, index in stage.writes])
+        body.lines += [f"context.unfinished = v{index};" for index in (stage.unfinished,) if index is not None]
+        body.lines.append("return 0;" if stage.weight is None else f"return v{stage.weight};")
+        self._has_loops |= body.has_loops and name != "initial"
+        return _STAGE.format(
+            name=name.title().replace("_", ""),
+            step_inputs=len(stage.step_inputs),
+            normals=stage.n_normals * ahead,
+            uniforms=stage.n_uniforms * ahead,
+            has_step_values=str(bool(stage.step_values)).lower(),
+            weighs=str(stage.weight is not None).lower(),
+            fields=self._block([f"{kind} {name}{f'[{size}]' * (size > 1)};" for kind, name, size in fields], 4),
+            setup=self._block(setup.lines, 4),
+            body=self._block([*self._declared(body.arrays), *body.lines], 4),
+        )
+
+    def _leaf(self, node: Node, position: str, fields: list[str], dealer: str | None) -> str:
+        """`position` is empty for a number. Without a dealer, the draws have been made."""
+        is_real, at = node.level == PARTICLE and node.kind != DOUBLE, f"{node.detail}{' + ' * bool(position)}{position}"
         if node.op == "literal":
-            return _literal(node.detail, dtype if _type(node) == "real" else np.dtype(np.float64))
+            return literal(node.detail, self._dtype if type_of(node) == "real" else np.dtype(np.float64))
+        if node.op == "step_input":
+            return f"step_inputs({node.detail}, {position or 0})"
         if node.op == "step_value":
-            return f"step.{fields[node.detail]}"
+            return f"step.{fields[node.detail]}{f'[{position}]' * bool(position)}"
         if node.op == "constant":
-            return (
-                f"{'real_constants' if node.level == PARTICLE and node.kind != DOUBLE else 'constants'}[{node.detail}]"
-            )
-        return f"{_ARRAYS[node.op]}[{node.detail}]"
+            return f"{'real_' * (is_real and node.detail < self._program.lowered.n_real_constants)}constants[{at}]"
+        if node.op == "numbers":
+            return f"{'real_' * is_real}tables[{at}]"
+        if node.op == "state" or dealer is None:
+            return f"{'x' if node.op == 'state' else node.op + 's'}[{at}]"
+        return f"normals ? normals[{at}] : " * (node.op == "normal") + f"{dealer}.next_{node.op}()"
 
-    stores = [f"step.{field} = v{index};" for field, (index, _) in zip(fields, stage.step_values, strict=True)]
-    writes = [f"x[{position}] = v{index};" for position, index in stage.writes]
-    result = "return 0;" if stage.weight is None else f"return v{stage.weight};"
-    return _STAGE.format(
-        name=name.title().replace("_", ""),
-        step_inputs=len(stage.step_inputs),
-        normals=stage.n_normals,
-        uniforms=stage.n_uniforms,
-        has_step_values=str(bool(stage.step_values)).lower(),
-        weighs=str(stage.weight is not None).lower(),
-        fields=_block(sorted(declared, key=lambda line: line.startswith("real")), 4),  # doubles first: no padding
-        setup=_block([*_statements(stage.setup, leaf), *stores], 4),
-        body=_block([*_statements(stage.body, leaf), *writes, result], 4),
-    )
+    def _declared(self, arrays: dict[str, Array]) -> list[str]:
+        """Lanes keep theirs in a workspace, where each takes the first gap that is free for as long as it is needed."""
+        self._own_values = max(self._own_values, sum(array.node.size for array in arrays.values()))
+        if self._lanes == 1:
+            return [f"{type_of(node)} {name}[{node.size}];" for name, (node, _, _) in arrays.items()]
+        lines, taken = [], list[tuple[int, int, int]]()
+        for name, (node, first, last) in arrays.items():
+            kind, start, taken = type_of(node), self._state_bytes, sorted(each for each in taken if each[2] >= first)
+            size = _aligned(self._bytes[kind] * node.size)
+            for begin, end, _ in taken:
+                start = start if start + size <= begin else end
+            taken.append((start, start + size, last))
+            self._workspace_bytes = max(self._workspace_bytes, start + size)
+            lines.append(f"{kind}* const {name} = ({kind}*)((char*)x + {start});")
+        return lines
 
-
-def _block(lines: list[str], depth: int) -> str:
-    return textwrap.indent("\n".join(lines), " " * depth)
-
-
-def _type(node: Node) -> str:
-    return "bool" if node.kind == BOOLEAN else "real" if node.level == PARTICLE and node.kind == REAL else "double"
-
-
-def _statements(nodes: Sequence[Node], leaf: Callable[[Node], str]) -> list[str]:
-    lines = []
-    for index, node in enumerate(nodes):
-        args = [f"v{arg}" for arg in node.args]
-        if node.op in MATRIX_OPERATIONS:
-            lines.append(f"{_type(node)} v{index}[] = {{{', '.join(args)}}};")
-            lines.append(f"{MATRIX_OPERATIONS[node.op].spelling}<{math.isqrt(len(args))}>(v{index});")
-        else:
-            lines.append(f"const {_type(node)} v{index} = {_expression(node, args) if args else leaf(node)};")
-    return lines
+    def _block(self, lines: list[str], depth: int) -> str:
+        """With the declarations of the names that they use."""
+        text, size, single = "\n".join(lines), len(self._program.tables), self._dtype == np.float32
+        declarations = {
+            "real_tables[": f"const real* real_tables = (const real*)(tables + {size * single});",
+            "positions[": f"const int* positions = (const int*)(tables + {size}) + {size * single};",
+            "dealer.": "Dealer<real> dealer(context.stream), lane_dealer(context.lane_stream);",
+        }
+        return textwrap.indent(
+            "".join(f"{line}\n" for name, line in declarations.items() if name in text) + text, " " * depth
+        )
 
 
-def _expression(node: Node, args: list[str]) -> str:
-    if node.op == "element":
-        return f"{args[0]}[{node.detail}]"
-    if node.op == "look_up":
-        start, axes = node.detail
-        pairs = list(zip(args, axes, strict=True))
-        valid = " && ".join(f"operations::is_index({index}, {size})" for index, (size, _) in pairs)
-        position = " + ".join([str(start), *(f"(long long){index} * {stride}" for index, (_, stride) in pairs)])
-        return f"{valid} ? tables[{position}] : not_a_number()"
-    if node.op in SAMPLERS:
-        return _call(SAMPLERS[node.op].spelling, ["stream", *args])
-    return _call(OPERATIONS[node.op].spelling, args)
-
-
-def _call(spelling: str, args: list[str]) -> str:
-    return spelling.format(*args) if "{" in spelling else f"{spelling}({', '.join(args)})"
-
-
-@np.errstate(over="ignore")
-def _literal(value: float, dtype: np.dtype) -> str:
-    rounded = dtype.type(value)
-    if np.isfinite(rounded):
-        return repr(float(rounded)) + "f" * (dtype == np.float32)
-    return "not_a_number()" if np.isnan(rounded) else "-" * int(rounded < 0) + "infinity()"
+def _aligned(n_bytes: int) -> int:
+    return 16 * math.ceil(n_bytes / 16)

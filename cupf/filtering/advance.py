@@ -77,6 +77,11 @@ class _Stepper:
         if y.size != len(y) * series.observed.size:
             needed = (len(y), series.observed.size)
             raise ValueError(f"y has shape {y.shape}, but the model observes {needed[1]} value(s). Pass {needed}.")
+        if y.ndim > 2 and not series.observed.is_flat and series.observed.shapes != (y.shape[1:],):
+            raise ValueError(
+                f"y has shape {y.shape}, but the model observes {series.observed}. Put its axes in that order, or "
+                f"pass {(len(y), series.observed.size)}, with each row flattened in C order."
+            )
         if self.shape[2] != self.program.n_states:
             raise ValueError(
                 f"particles has shape {self.shape}, but the model's state has {self.program.n_states} value(s). "
@@ -139,7 +144,8 @@ def _series(y: Observations | None, t: float, dt: float, rows: dict[Any, Input])
 def _checked_shape(options: Options, particles: Any, log_weights: Any, y: Any) -> tuple[int, ...]:
     shape = particles.shape
     if len(shape) != 3:
-        raise ValueError(f"particles has shape {shape}. Pass (filters, particles, values of the state), all three.")
+        remedy = "all three" if len(shape) < 3 else "flattened in C order: particles.reshape(*particles.shape[:2], -1)"
+        raise ValueError(f"particles has shape {shape}. Pass (filters, particles, values of the state), {remedy}.")
     if log_weights.shape != shape[:2]:
         raise ValueError(f"log_weights has shape {log_weights.shape}, and particles {shape}. Pass {shape[:2]}.")
     if y.shape[:1] != shape[:1]:

@@ -12,6 +12,7 @@ from cupf.device.cuda import Device
 from cupf.engines import ENGINES, engine_for
 from cupf.engines.base import FilterState, StepResults, count_bytes, state_specs
 from cupf.errors import ModelError
+from cupf.filtering.diagnostics.loops import warn_of_unfinished
 from cupf.filtering.diagnostics.nan import nan_error
 from cupf.filtering.diagnostics.rounding import RoundingCheck, few_of
 from cupf.filtering.diagnostics.times import TimesCheck
@@ -23,7 +24,8 @@ from cupf.progress import progress_bar
 # Sees a span's results while its history is still on the device, and which steps they are. Returns what to keep.
 OnSpan = Callable[[StepResults, slice], StepResults]
 
-_BY_STEP = tuple(name for name in StepResults._fields if name not in ("log_likelihood", "nan_at", "least_ess"))
+_BY_FILTER = ("log_likelihood", "nan_at", "least_ess", "unfinished")
+_BY_STEP = tuple(name for name in StepResults._fields if name not in _BY_FILTER)
 _KEPT_BYTES = 1 << 26  # a state no larger is kept through its span, so that a NaN is soon found again
 
 
@@ -34,6 +36,7 @@ class CompiledFilter:
         self.options, self.program, self.device, self.engine_name = options, program, device, engine_for(device)
         self.engine = ENGINES[self.engine_name](program, options.settings, device)
         self._is_large = count_bytes(state_specs(options.settings, program.n_states)) > _KEPT_BYTES
+        self.unfinished = 0  # of the last run, as in StepResults
         self._collapsed_below = collapsed_below(options.settings.n_particles)
         self._times, self._rounding = TimesCheck(program), RoundingCheck(program, options.settings.dtype)
 
@@ -77,6 +80,7 @@ class CompiledFilter:
         if warns and fresh:
             self._rounding.at_start(series, constants)
         joined: dict[str, Any] = {}
+        self.unfinished = 0
         store, kept, alone = None, (0, state), self.options.settings.n_filters == 1  # NumPy's overhead shows in `step`
         with progress_bar(n_steps, progress if several else bool(progress), "step") as bar:
             for start in range(0, n_steps, longest):
@@ -92,6 +96,8 @@ class CompiledFilter:
                 if (results.nan_at.item() if alone else results.nan_at.max()) >= 0:
                     del state  # running the steps again needs its memory
                     raise self._nan_error(series, key, *kept, results.nan_at)
+                if results.unfinished is not None:
+                    self.unfinished = max(self.unfinished, int(results.unfinished.max()))
                 if on_span:
                     results = on_span(results, slice(start, stop))
                 if results.particles is not None:
@@ -109,6 +115,8 @@ class CompiledFilter:
             warn_of_weights(self.options, series, state.failed_at, results.ess)
         elif warns and self._rounding.applies:
             self._rounding.of_weights(series, constants, results.log_likelihood, results.increments)
+        if warns and self.unfinished:
+            warn_of_unfinished(program, self.unfinished)
         if warns and self._rounding.counted:  # means are on the host already, where particles may not be
             self._rounding.at_end(few_of(state.particles) if results.mean is None else results.mean[:, -1])
         return state, results

@@ -1,5 +1,6 @@
 """Finds the CompiledFilter for a series: how the model sees one row of `y`, and whether it was traced so before."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -63,7 +64,8 @@ def _as_before(series: Series, model: Any) -> Observations:
             return y
         require_same_columns(names, before.names, "y")
     if not by_position and hasattr(model, "log_density"):  # it may ask which channels there are
-        kept = [k for k, name in enumerate(before.names) if name in y.layout.names]
+        given = set(y.layout.names)
+        kept = [k for k, name in enumerate(before.names) if name in given]
         before = Layout(tuple(before.shapes[k] for k in kept), tuple(before.names[k] for k in kept))
     return y.filled(before) or y
 
@@ -116,7 +118,8 @@ def trace_series(model: Any, series: Series, varied: tuple[Varied, ...]) -> tupl
 
 def _warn_of_numbered(names: tuple[Any, ...]) -> None:
     """To NumPy such data are a plain array, so `y[1]` may be meant as the second value."""
-    if any(name != k and name in range(len(names)) for k, name in enumerate(names)):
+    positions = set(range(len(names)))
+    if any(name != k and name in positions for k, name in enumerate(names)):
         warn(
             f"The columns of y are labelled {listed(names)}, and log_density's y[k] is the one of that label, not that "
             "position. Label them with text, or pass a plain array."
@@ -129,7 +132,8 @@ def _completed(y: Observations, expected: Layout | None) -> Layout | None:
         return None
     if y.filled(expected) is not None:
         return expected
-    return as_vector(y.layout) if y.form == Form.ARRAY and y.layout.size == expected.size else None
+    by_position = y.form == Form.ARRAY and expected.is_flat and y.layout.size == expected.size
+    return as_vector(y.layout) if by_position else None
 
 
 def _with_hint(error: ObservationShapeError | ModelError, y: Observations) -> Exception:
@@ -143,7 +147,9 @@ def _with_hint(error: ObservationShapeError | ModelError, y: Observations) -> Ex
     given, size = y.layout, error.expected.size
     n_filters, n_steps = y.parts[0].shape[:2]
     table = given.names is None and len(given.shapes[0]) == 1 and n_filters == 1
-    if y.single and given.size > size:
+    if rearranging := _rearranging(y, error.expected):
+        hint = rearranging
+    elif y.single and given.size > size:
         hint = "step takes one observation, and extend a series; cupf.PerFilter gives each filter its own."
     elif y.single:
         return error
@@ -158,3 +164,32 @@ def _with_hint(error: ObservationShapeError | ModelError, y: Observations) -> Ex
     else:
         return error
     return ObservationShapeError(f"{error} {hint}", error.expected)
+
+
+def _rearranging(y: Observations, expected: Layout) -> str | None:
+    """The remedy where the model observes a matrix, and `y` has the right values in the wrong shape."""
+    if expected.is_flat:
+        return None
+    given, steps = y.layout, () if y.single else y.parts[0].shape[1:2]
+    if given.names is not None and expected.names is not None:
+        wanted = dict(zip(expected.names, expected.shapes, strict=True))
+        named = zip(given.names, given.shapes, strict=True)
+        parts = [(f"y[{name!r}]", shape, wanted[name]) for name, shape in named if len(wanted.get(name, ())) > 1]
+    elif len(expected.shapes) > 1:
+        return "Pass a dict, with each channel in its own shape."
+    elif len(given.shapes) > 1:
+        parts = [("y, as an array,", (given.size,), expected.shapes[0])]
+    else:
+        parts = [("y", given.shapes[0], expected.shapes[0])]
+    for name, shape, needed in parts:
+        if shape == needed:
+            continue
+        if sorted(shape) == sorted(needed):
+            return f"Put the axes of {name} in that order with np.transpose: reshaping would mix up its values."
+        if math.prod(shape) == math.prod(needed):
+            return f"Reshape {name} to {steps + needed}{' for each filter' if len(y.parts[0]) > 1 else ''}."
+        if steps + shape == needed:
+            return f"{name} is one observation: give it to step, or give it a time axis."
+        if steps and (steps + shape)[:-1] == needed:
+            return f"Pass np.moveaxis({name}, -1, 0)."
+    return None

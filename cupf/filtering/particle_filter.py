@@ -100,6 +100,7 @@ class ParticleFilter(Described):
 
         It works on the particles' device and in their dtype, and returns new arrays without waiting for a GPU; a
         filter that fails gets NaN log-weights. `noise`, (B, P, D), and `uniforms`, (B,), replace its own draws.
+        A state of any shape lies flat, in C order.
         """
         return self._advancer.advance(particles, log_weights, y, noise, uniforms, t, dt, inputs)
 

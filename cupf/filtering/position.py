@@ -56,6 +56,6 @@ class FilterPosition(NamedTuple):
 def require_same_state(before: Layout, now: Layout, remedy: str = "Give the inputs the shapes they had.") -> None:
     if before != now:
         raise ValueError(
-            f"The filter's particles hold {', '.join(before.labels)}, but this model's state is "
-            f"{', '.join(now.labels)}. {remedy}"
+            f"Each of the filter's particles has {before.beside(now)}, but this model's state has "
+            f"{now.beside(before)}. {remedy}"
         )

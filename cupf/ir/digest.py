@@ -1,9 +1,12 @@
 """Tells whether a model still computes what it did. A pickle holds its class only by name, and a file not at all."""
 
 import hashlib
+from collections import namedtuple
 
-from cupf.ir.graph import COMMUTATIVE, StageGraph
+from cupf.ir.graph import COMMUTATIVE, Node, StageGraph
 from cupf.ir.program import Program
+
+_StepInput = namedtuple("StepInput", "kind name position")  # type: ignore[name-match]
 
 
 def digest_of(program: Program) -> str:
@@ -18,9 +21,17 @@ def _outputs(graph: StageGraph) -> list:
     names: list[str] = []
     for node in graph.nodes:
         args = [names[arg] for arg in node.args]
-        names.append(_hashed(node.op, node.kind, node.detail, sorted(args) if node.op in COMMUTATIVE else args))
+        size = () if node.size == 1 else (node.size,)
+        names.append(
+            _hashed(node.op, node.kind, _detail(node), sorted(args) if node.op in COMMUTATIVE else args, *size)
+        )
     writes = [(position, names[index]) for position, index in sorted(graph.writes.items())]
     return [writes, *(None if index is None else names[index] for index in (graph.weight, graph.observed))]
+
+
+def _detail(node: Node) -> object:
+    """Saved files hold digests, so a step input is spelt without its size, which is the node's."""
+    return _StepInput(*node.detail[:3]) if node.op == "step_input" else node.detail
 
 
 def _hashed(*parts: object) -> str:

@@ -6,7 +6,7 @@ Every simplification here gives NumPy's own result. Those that round differently
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ from cupf.ir.operations import MATRIX_OPERATIONS, OPERATIONS
 FILTER, STEP, PARTICLE = range(3)
 # A particle's value is a boolean, has the filter's dtype, or is float64 in any filter.
 BOOLEAN, REAL, DOUBLE = "boolean", "real", "double"
+
+OUTSIDE = -1  # the scope of a node that lies in no loop
 
 Line = tuple[str, int]  # a file, and a line in it
 
@@ -34,6 +36,8 @@ class Node(NamedTuple):
     - "varied": the name of an attribute that has no one value, and a position in it.
     - "step_input": a StepInput.
     - "state", "normal", "uniform": a position among the particle's values, or among the stage's draws of that kind.
+
+    A wide leaf holds `size` values from its position on. `arrays.py` and `loops.py` describe the other kinds of node.
     """
 
     op: str
@@ -41,33 +45,50 @@ class Node(NamedTuple):
     level: int
     kind: str = REAL
     detail: Any = None
+    size: int = 1
+
+
+def scope_of(node: Node, nodes: Sequence[Node], scopes: list[int]) -> int:
+    """The counter of the innermost loop that a node lies in, given those of all the nodes before it."""
+    if node.op == "counter":
+        return len(scopes)
+    args = nodes[node.args[0]].args if node.op == "loop" else node.args
+    return max([scopes[arg] for arg in args], default=OUTSIDE)
 
 
 class StepInput(NamedTuple):
-    """One float64 of the series, which a stage reads anew at each step or substep."""
+    """One float64 of the series, or several neighbours, which a stage reads anew at each step or substep."""
 
     kind: str  # "t", "dt", "y", "covariate", or "keeps": 1 at the first step and after a gap of zero, else 0
     name: Any = None  # of the covariate
     position: int = 0  # in the flat row of the covariate, or of the observation as `Signature.observed` lays it out
+    size: int = 1
+
+    @property
+    def columns(self) -> int | slice:
+        return self.position if self.size == 1 else slice(self.position, self.position + self.size)
 
 
 class Tables:
-    """The arrays that traced values index, each held once."""
+    """The wide arrays of plain numbers, and those that traced values index, each held once."""
 
     def __init__(self) -> None:
-        self._arrays: list[np.ndarray] = []
+        self._arrays: dict[int, np.ndarray] = {}  # by their starts
 
     def start_of(self, array: np.ndarray) -> int:
-        flat, start = np.asarray(array, np.float64).ravel(), 0
-        for held in self._arrays:
+        flat, end = np.asarray(array, np.float64).ravel(), 0
+        for start, held in self._arrays.items():
             if np.array_equal(held.view(np.int64), flat.view(np.int64)):
                 return start
-            start += held.size
-        self._arrays.append(flat.copy())
-        return start
+            end = start + held.size
+        self._arrays[end] = flat.copy()
+        return end
+
+    def read(self, start: int, size: int) -> np.ndarray:
+        return self._arrays[start][:size]
 
     def joined(self) -> np.ndarray:
-        return np.concatenate([np.empty(0), *self._arrays])
+        return np.concatenate([np.empty(0), *self._arrays.values()])
 
 
 class Graph:
@@ -124,13 +145,13 @@ class Graph:
             return self.literal(node.detail)
         if node.op == "convert" and self.nodes[node.args[0]].kind == kind:
             return node.args[0]
-        return self.add(Node("convert", (index,), node.level, kind))
+        return self.combine("convert", (index,), kind)
 
     def apply(self, op: str, *args: int) -> int:
         operation = OPERATIONS[op]
         if op == "where":
             return self._where(*args)
-        kind = BOOLEAN if operation.takes_booleans else self._common_kind(args)
+        kind = BOOLEAN if operation.takes_booleans else self.common_kind(args)
         args = tuple(self.convert(arg, kind) for arg in args)
         kind = BOOLEAN if operation.gives_boolean else kind
         values = [self.value(arg) for arg in args]
@@ -145,11 +166,13 @@ class Graph:
             return simpler
         return self.combine(op, tuple(sorted(args)) if op in COMMUTATIVE else args, kind)
 
-    def combine(self, op: str, args: tuple[int, ...], kind: str = REAL, detail: Any = None) -> int:
-        return self.add(Node(op, args, max(self.nodes[arg].level for arg in args), kind, detail))
+    def combine(self, op: str, args: tuple[int, ...], kind: str = REAL, detail: Any = None, size: int = 0) -> int:
+        """By default it is as wide as its arguments."""
+        level, size = max(self.nodes[arg].level for arg in args), size or max(self.nodes[arg].size for arg in args)
+        return self.add(Node(op, args, level, kind, detail, size))
 
     def apply_to_matrix(self, op: str, entries: list[int]) -> list[int]:
-        kind = self._common_kind(tuple(entries))
+        kind = self.common_kind(entries)
         args = tuple(self.convert(entry, kind) for entry in entries)
         values = [self.value(arg) for arg in args]
         if None not in values:
@@ -159,18 +182,22 @@ class Graph:
         matrix = self.combine(op, args, kind)
         return [self.combine("element", (matrix,), kind, position) for position in range(len(args))]
 
-    def draw(self, op: str, *args: int) -> int:
-        """A new "normal" or "uniform", or a call of a sampler."""
-        self.draws[op] += 1
+    def draw(self, op: str, *args: int, size: int = 1, counter: int = OUTSIDE) -> int:
+        """A new "normal" or "uniform", or a call of a sampler. In a loop, it is made anew in each round."""
         args = tuple(self.convert(arg, REAL) for arg in args)
-        return self.add(Node(op, args, PARTICLE, DOUBLE if op == "log_gamma" else REAL, self.draws[op] - 1))
+        if counter != OUTSIDE and args:
+            args = (self.combine("each_round", (args[0], counter)), *args[1:])
+        elif counter != OUTSIDE:
+            op, args = f"next_{op}", (counter,)
+        self.draws[op] += size
+        return self.add(Node(op, args, PARTICLE, DOUBLE if op == "log_gamma" else REAL, self.draws[op] - size, size))
 
-    def _common_kind(self, args: tuple[int, ...]) -> str:
+    def common_kind(self, args: Iterable[int]) -> str:
         return DOUBLE if any(self.nodes[arg].kind == DOUBLE for arg in args) else REAL
 
     def _where(self, condition: int, *arms: int) -> int:
         condition = self.convert(condition, BOOLEAN)
-        kind = BOOLEAN if all(self.nodes[arm].kind == BOOLEAN for arm in arms) else self._common_kind(arms)
+        kind = BOOLEAN if all(self.nodes[arm].kind == BOOLEAN for arm in arms) else self.common_kind(arms)
         chosen, otherwise = (self.convert(arm, kind) for arm in arms)
         if self.is_literal(condition, 0):
             return otherwise
@@ -218,11 +245,17 @@ class StageGraph:
 
     nodes: list[Node] = field(default_factory=list)
     draws: Counter[str] = field(default_factory=Counter)  # as in a Graph
-    writes: dict[int, int] = field(default_factory=dict)  # the new values, by their position in the state
+    writes: dict[int, int] = field(default_factory=dict)  # the new values, by their (first) position in the state
     weight: int | None = None
     observed: int | None = None  # whether any of y is present
     attributes: set[str] = field(default_factory=set)  # the varied ones that the model's method reads
     lines: dict[int, Line] = field(default_factory=dict)  # where the user's code made each operation, for errors
+    unfinished: int | None = None  # the rounds of a loop that ran out before its condition held, else 0
+
+    @property
+    def outputs(self) -> list[int]:
+        """What a particle gives back."""
+        return [index for index in (*self.writes.values(), self.weight, self.unfinished) if index is not None]
 
 
 def needed(nodes: list[Node], outputs: Iterable[int]) -> list[int]:

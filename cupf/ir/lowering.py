@@ -4,12 +4,17 @@ Each level gets a list of nodes of its own. A node reads one of an outer level t
 the filter's table of constants, or a "step_value", from what its stage worked out for the step.
 """
 
+import functools
+import itertools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cupf.ir.graph import BOOLEAN, DOUBLE, FILTER, PARTICLE, REAL, STEP, Node, StageGraph, StepInput, needed
+from cupf.ir.loops import repeats_of
 from cupf.ir.operations import MATRIX_OPERATIONS, SAMPLERS
 from cupf.ir.shared_terms import split_shared
+
+_MOST_REAL_CONSTANTS = 4096  # a GPU keeps these in shared memory, so wide ones past this many are not counted as such
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,33 +31,54 @@ class Stage:
     n_normals: int
     n_uniforms: int
     has_samplers: bool
+    unfinished: int | None  # a node of `body`
 
     @property
     def outputs(self) -> list[int]:
         """The nodes of `body` that the stage gives back."""
-        return [index for _, index in self.writes] + ([] if self.weight is None else [self.weight])
+        return [index for _, index in self.writes] + [
+            each for each in (self.weight, self.unfinished) if each is not None
+        ]
 
     @property
     def size(self) -> int:
-        """Operations for each particle."""
-        return sum(len(node.args) if node.op in MATRIX_OPERATIONS else bool(node.args) for node in self.body)
+        """Operations for each particle, if every loop takes all its rounds."""
+        return sum(count * operations_in(node) for node, count in zip(self.body, repeats_of(self.body), strict=True))
+
+    @functools.cached_property
+    def widest(self) -> int:
+        return max((node.size for node in self.body if node.op != "numbers"), default=1)
+
+
+def operations_in(node: Node) -> int:
+    if node.op in MATRIX_OPERATIONS:
+        return len(node.args)
+    if node.op in ("reduce", "matmul"):
+        return node.size * node.detail[1 if node.op == "reduce" else 2]
+    return node.size * (bool(node.args) and node.op not in ("gather", "fill"))
 
 
 class Lowered(NamedTuple):
     stages: dict[str, Stage]
     constant_nodes: tuple[Node, ...]  # all that depends on attributes alone
-    constants: tuple[int, ...]  # those of the nodes that the stages read, in the order of the table
+    constants: dict[int, int]  # those of the nodes that the stages read, and the first column of each in the table
+    n_constants: int  # columns
     n_real_constants: int  # how many of those, at the front, particles read in the filter's dtype
 
 
 def lower(graphs: dict[str, StageGraph]) -> Lowered:
-    constant_nodes: list[Node] = []
+    nodes: list[Node] = []
     read_as_real: dict[int, bool] = {}
-    parts = {name: _Lowering(graph, constant_nodes, read_as_real) for name, graph in graphs.items()}
-    constants = tuple(sorted(read_as_real, key=lambda node: not read_as_real[node]))
-    columns = {node: column for column, node in enumerate(constants)}
+    parts = {name: _Lowering(graph, nodes, read_as_real) for name, graph in graphs.items()}
+    n_real = 0
+    for index in sorted(read_as_real, key=lambda index: nodes[index].size):
+        read_as_real[index] &= nodes[index].size == 1 or n_real + nodes[index].size <= _MOST_REAL_CONSTANTS
+        n_real += read_as_real[index] * nodes[index].size
+    order = sorted(read_as_real, key=lambda index: (not read_as_real[index], nodes[index].size == 1))
+    *starts, n_constants = itertools.accumulate((nodes[index].size for index in order), initial=0)
+    columns = dict(zip(order, starts, strict=True))
     stages = {name: part.stage(columns) for name, part in parts.items()}
-    return Lowered(stages, tuple(constant_nodes), constants, sum(read_as_real.values()))
+    return Lowered(stages, tuple(nodes), columns, n_constants, n_real)
 
 
 class _Lowering:
@@ -73,16 +99,16 @@ class _Lowering:
         # A value that stays as it was is not written, and a log-weight of 0 is not added.
         nodes = graph.nodes
         writes = {
-            at: index for at, index in graph.writes.items() if nodes[index] != Node("state", (), PARTICLE, REAL, at)
+            at: index for at, index in graph.writes.items() if (nodes[index].op, nodes[index].detail) != ("state", at)
         }
         weighs = graph.weight is not None and nodes[graph.weight] != Node("literal", (), FILTER, REAL, 0)
         weight = graph.weight if weighs else None
 
         # An operation's hoisted arguments must be lowered before it, but leaves wait for their first use.
-        outputs = (*writes.values(), weight, graph.observed, shared)
+        outputs = (*writes.values(), weight, graph.observed, shared, graph.unfinished)
         live = needed(nodes, [index for index in outputs if index is not None])
         for index in live:
-            if nodes[index].level != PARTICLE:
+            if nodes[index].level != PARTICLE and not self._is_made_where_read(index):
                 self._lower(index)
         if graph.observed is not None and shared is not None:
             self.step_values[self._read(graph.observed, STEP, BOOLEAN), BOOLEAN] = 0
@@ -92,6 +118,7 @@ class _Lowering:
                 self._lower(index)
         self.writes = tuple((at, self._read(index, PARTICLE, REAL)) for at, index in sorted(writes.items()))
         self.weight = None if weight is None else self._read(weight, PARTICLE, REAL)
+        self.unfinished = None if graph.unfinished is None else self._read(graph.unfinished, PARTICLE, REAL)
 
     def stage(self, columns: dict[int, int]) -> Stage:
         """`columns` says where each constant lies in the table, which is known only when all stages are lowered."""
@@ -110,12 +137,20 @@ class _Lowering:
             n_normals=self.graph.draws["normal"],
             n_uniforms=self.graph.draws["uniform"],
             has_samplers=any(node.op in SAMPLERS for node in body),
+            unfinished=self.unfinished,
         )
+
+    def _is_made_where_read(self, index: int) -> bool:
+        """The tables are there for all to read, and a broadcast is smaller before it is made than after."""
+        node, nodes = self.graph.nodes[index], self.graph.nodes
+        if node.op in ("fill", "gather"):
+            return node.size > nodes[node.args[0]].size or nodes[node.args[0]].op == "numbers"
+        return node.op == "numbers"
 
     def _lower(self, index: int) -> None:
         node = self.graph.nodes[index]
         kinds = [self.graph.nodes[arg].kind for arg in node.args]
-        numeric = DOUBLE if DOUBLE in kinds else REAL
+        numeric = DOUBLE if DOUBLE in kinds or (node.op == "take" and node.kind == DOUBLE) else REAL
         args = tuple(
             self._read(arg, node.level, BOOLEAN if kind == BOOLEAN else numeric)
             for arg, kind in zip(node.args, kinds, strict=True)
@@ -136,7 +171,10 @@ class _Lowering:
             if index not in self.lowered:
                 self._lower(index)
             return self.lowered[index]
-        if (index, level, kind) not in self.leaves:
+        if (index, level, kind) not in self.leaves and self._is_made_where_read(index):
+            args = tuple(self._read(arg, level, kind) for arg in node.args)
+            self.leaves[index, level, kind] = self._append(node._replace(args=args, level=level, kind=kind))
+        elif (index, level, kind) not in self.leaves:
             outer = self.lowered[index]
             if node.op == "literal":
                 op, detail = "literal", node.detail
@@ -145,5 +183,5 @@ class _Lowering:
                 self.read_as_real[outer] = self.read_as_real.get(outer) or (level == PARTICLE and kind != DOUBLE)
             else:
                 op, detail = "step_value", self.step_values.setdefault((outer, kind), len(self.step_values))
-            self.leaves[index, level, kind] = self._append(Node(op, (), level, kind, detail))
+            self.leaves[index, level, kind] = self._append(Node(op, (), level, kind, detail, node.size))
         return self.leaves[index, level, kind]

@@ -1,7 +1,7 @@
 """The operations that are no single function of NumPy's or SciPy's. `cuda/math/operations.cuh` holds their twins.
 
 All is elementwise, so that a filter's bits do not depend on its batch. A matrix comes as its entries, row by row, and
-goes back along the first axis. A bad one gives NaN, not an exception.
+goes back along the first axis. A bad one gives NaN, not an exception. A wide value has three axes, its own first.
 """
 
 import math
@@ -20,6 +20,10 @@ def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
     return np.where(condition, chosen, otherwise)
 
 
+def multiply_nonzero(factor: Any, value: Any) -> Any:
+    return np.where(factor == 0, factor, factor * value)
+
+
 def power(base: Any, exponent: Any) -> Any:
     """NumPy takes these short cuts for a lone exponent only, which would make a filter's bits depend on its batch."""
     result = np.power(base, exponent)
@@ -36,14 +40,44 @@ def log_rising(start: Any, count: Any) -> Any:
     return np.where(start > 1e4, series, special.gammaln(stop) - special.gammaln(start))
 
 
-def look_up(tables: np.ndarray, start: int, axes: tuple[tuple[int, int], ...], indices: tuple[Any, ...]) -> Any:
-    """An element of `tables`, or NaN if an index is not one. `axes` holds the size and the stride of each."""
-    position: Any = np.intp(start)
-    valid: Any = np.True_
+def look_up(source: np.ndarray, start: Any, axes: tuple[tuple[int, int], ...], indices: tuple[Any, ...]) -> Any:
+    """Elements of a table or a wide value, or NaN if an index is not one. `axes` holds the size and stride of each."""
+    position, valid = start, np.True_
     for (size, stride), index in zip(axes, indices, strict=True):
-        fits = (index >= 0) & (index < np.float64(size)) & (index == np.floor(index))
-        position, valid = position + np.where(fits, index, 0).astype(np.intp) * stride, valid & fits
-    return np.where(valid, tables[position], np.nan)
+        whole = np.asarray(index).astype(np.intp)
+        fits = (whole.view(np.uintp) < size) & (index == np.floor(index))  # a negative one is huge
+        if not fits.all():
+            whole, valid = np.where(fits, whole, 0), valid & fits
+        position = position + (whole if stride == 1 else whole * stride)
+    if source.ndim == 1 or source[0].size == 1:
+        found = source.reshape(-1).take(position)
+    else:
+        found = np.take_along_axis(source, position.reshape((1,) * (3 - position.ndim) + position.shape), axis=0)
+        found = found if position.ndim == 3 else found[0]
+    return found if valid.all() else np.where(valid, found, np.nan)
+
+
+def join(*parts: Any) -> np.ndarray:
+    shape = np.broadcast_shapes((1, 1), *{part.shape[-2:] for part in parts})
+    return np.concatenate([np.broadcast_to(part, (len(part) if part.ndim == 3 else 1, *shape)) for part in parts])
+
+
+def fold(function: Any, length: int, running: bool, values: np.ndarray) -> np.ndarray:
+    """In order. NumPy would add a lone particle's values in pairs, and so make its bits depend on its batch."""
+    rows = np.ascontiguousarray(values).reshape(-1, length, *values.shape[1:])
+    if running:
+        return function.accumulate(rows, axis=1).reshape(values.shape)
+    found = function.accumulate(rows, axis=1)[:, -1] if values[0].size == 1 else function.reduce(rows, axis=1)
+    return found if len(found) > 1 else found[0]
+
+
+def matmul(sizes: tuple[int, ...], *factors: np.ndarray) -> np.ndarray:
+    """One product for each particle, so that its bits do not depend on the others."""
+    stack, n, m, p = sizes
+    left, right = (np.ascontiguousarray(np.moveaxis(factor, 0, -1)) for factor in factors)
+    product = left.reshape(*left.shape[:2], stack, m, n).swapaxes(-1, -2) @ right.reshape(*right.shape[:2], stack, m, p)
+    found = np.ascontiguousarray(np.moveaxis(product.reshape(*product.shape[:2], -1), -1, 0))
+    return found if len(found) > 1 else found[0]
 
 
 def cholesky(*entries: Any) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The four draws from which the others are composed, in NumPy. `cuda/math/samplers.cuh` holds their twins.
+"""The draws from which the others are composed, in NumPy. `cuda/math/samplers.cuh` holds their twins.
 
 Arguments are float arrays of one shape and dtype. An element outside its domain gives NaN.
 """
@@ -37,6 +37,15 @@ def von_mises(generator: np.random.Generator, kappa: np.ndarray) -> np.ndarray:
     """An angle from -pi to pi, centred on 0."""
     valid = _finite_from_zero(kappa)
     return _masked(generator.vonmises(0.0, np.abs(_harmless(kappa, valid))), valid, kappa.dtype)  # NumPy refuses -0.0
+
+
+def next_normal(generator: np.random.Generator, like: np.ndarray) -> np.ndarray:
+    return generator.standard_normal(like.shape, like.dtype)
+
+
+def next_uniform(generator: np.random.Generator, like: np.ndarray) -> np.ndarray:
+    """Never 0."""
+    return np.maximum(generator.random(like.shape, like.dtype), np.finfo(like.dtype).eps / 4)
 
 
 def _finite_from_zero(argument: np.ndarray) -> np.ndarray:

@@ -28,6 +28,7 @@ OPERATIONS: dict[str, Operation] = {
     "subtract": Operation(np.subtract, "{} - {}"),
     "multiply": Operation(np.multiply, "{} * {}"),
     "divide": Operation(np.divide, "{} / {}"),
+    "multiply_nonzero": Operation(numpy_operations.multiply_nonzero, "{0} == 0 ? 0 : {0} * {1}"),
     "negative": Operation(np.negative, "-{}"),
     "power": Operation(numpy_operations.power, "operations::power"),
     "absolute": Operation(np.absolute, "fabs"),
@@ -61,7 +62,16 @@ OPERATIONS: dict[str, Operation] = {
     "logical_not": Operation(np.logical_not, "!{}", True, True),
     "where": Operation(numpy_operations.where, "{} ? {} : {}"),
     "convert": Operation(np.asarray, "{}"),  # to the kind of the node
+    "each_round": Operation(lambda value, counter: value, "{}"),  # keeps a draw inside the counter's loop
 }
+
+INTERNAL = {"where", "convert", "each_round", "multiply_nonzero"}  # no ufunc stands for these
+
+# The operations that a "reduce" or a "scan" may run, each with the value that it leaves any other unchanged by.
+IDENTITIES = {
+    "add": 0, "multiply": 1, "logical_and": 1, "logical_or": 0, "logical_xor": 0,
+    "minimum": np.inf, "maximum": -np.inf, "fmin": np.nan, "fmax": np.nan, "logaddexp": -np.inf,
+}  # fmt: skip
 
 # These take a square matrix, row by row, and give another, of which "element" nodes read the entries.
 MATRIX_OPERATIONS: dict[str, Operation] = {
@@ -69,8 +79,8 @@ MATRIX_OPERATIONS: dict[str, Operation] = {
     "inverse": Operation(numpy_operations.inverse, "operations::invert"),
 }
 
-# These take a generator first.
+# These take a generator first. The last two are the normals and uniforms of a loop, and take its counter.
 SAMPLERS: dict[str, Operation] = {
     name: Operation(getattr(numpy_samplers, name), f"sample_{name}")
-    for name in ("binomial", "poisson", "log_gamma", "von_mises")
+    for name in ("binomial", "poisson", "log_gamma", "von_mises", "next_normal", "next_uniform")
 }

@@ -1,4 +1,4 @@
-"""A traced model: four graphs of scalar operations, and what an engine must know of them. It has no dtype."""
+"""A traced model: four graphs of operations, and what an engine must know of them. It has no dtype."""
 
 import functools
 import math
@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cupf.ir.arrays import is_wide
 from cupf.ir.graph import FILTER, REAL, Node, StageGraph
-from cupf.ir.interpreter import run_hoisted
+from cupf.ir.interpreter import columns_of, run_hoisted
 from cupf.ir.lowering import Lowered, Stage, lower
 from cupf.layout import Layout, Shape
 
@@ -25,6 +26,8 @@ class Varied(NamedTuple):
     transform: Callable[[Any], Any] | None = None  # the model sees this function of the values
 
     def leaves(self) -> list[Node]:
+        if self.level == FILTER and is_wide(*self.shape):
+            return [Node("varied", (), FILTER, REAL, (self.name, 0), math.prod(self.shape))]
         return [Node("varied", (), self.level, REAL, (self.name, k)) for k in range(math.prod(self.shape))]
 
 
@@ -43,7 +46,7 @@ class Program:
 
     signature: Signature
     graphs: dict[str, StageGraph]  # one for each of STAGES, in order
-    tables: np.ndarray  # the arrays that traced values index, end to end
+    tables: np.ndarray  # the arrays of plain numbers that are wide or looked up in, end to end
     layout: Layout  # of the model's state
     n_states: int  # all values that a particle holds: the model's, then any appended
     observed: Layout | None  # one observation, as the model sees it
@@ -64,8 +67,22 @@ class Program:
     @functools.cached_property
     def features(self) -> tuple[tuple[str | None, int], ...]:
         """A function, if any, and a position: the values in order, angles as cosines, and then the angles' sines."""
-        values = [("cos" if position in self.angles else None, position) for position in self.summarised]
+        angles = set(self.angles)
+        values = [("cos" if position in angles else None, position) for position in self.summarised]
         return (*values, *(("sin", position) for position in self.angles))
+
+    @functools.cached_property
+    def blocks(self) -> dict[int, int]:
+        """The size of each run of the state that is read and written as one node, by its first position."""
+        sizes: dict[int, int] = {}
+        for graph in self.graphs.values():
+            sizes |= {node.detail: node.size for node in graph.nodes if node.op == "state"}
+            sizes |= {position: graph.nodes[index].size for position, index in graph.writes.items()}
+        blocks, position = {}, 0
+        while position < self.n_states:
+            blocks[position] = sizes.get(position, 1)
+            position += blocks[position]
+        return blocks
 
     @functools.cached_property
     def initial_inputs(self) -> dict[Any, Shape]:
@@ -81,16 +98,24 @@ class Program:
     def has_samplers(self) -> bool:
         return any(stage.has_samplers for stage in self.stages.values())
 
+    @functools.cached_property
+    def has_loops(self) -> bool:
+        return any(node.op == "loop" for stage in self.stages.values() for node in stage.body)
+
+    @functools.cached_property
+    def may_not_finish(self) -> bool:
+        return any(stage.unfinished is not None for stage in self.stages.values())
+
     def constants(self, varied: dict[Any, np.ndarray]) -> np.ndarray:
         """The table that the stages read: (B, N) float64, or (1, N) with nothing varied. `varied[name]` is (B, ...)."""
         flat = {name: np.reshape(values, (len(values), -1)) for name, values in varied.items()}
 
         def leaf(node: Node) -> Any:
-            name, position = node.detail
-            return np.array(flat[name][:, position], np.float64)
+            return columns_of(flat[node.detail[0]], node.detail[1], node.size)
 
-        found = run_hoisted(self.lowered.constant_nodes, self.lowered.constants, leaf, self.tables)
-        constants = np.empty((max(map(len, flat.values()), default=1), len(found)))
-        for column, value in enumerate(found):
-            constants[:, column] = value
+        nodes, columns = self.lowered.constant_nodes, self.lowered.constants
+        found = run_hoisted(nodes, list(columns), leaf, self.tables)
+        constants = np.empty((max(map(len, flat.values()), default=1), self.lowered.n_constants))
+        for (index, column), value in zip(columns.items(), found, strict=True):
+            constants[:, column : column + nodes[index].size] = value if value.ndim < 3 else value[:, :, 0].T
         return constants

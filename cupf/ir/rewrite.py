@@ -18,5 +18,8 @@ def copy_stage(stage: StageGraph, graph: Graph, replacements: dict[Node, int]) -
             copies.append(graph.append(node._replace(args=tuple(copies[arg] for arg in node.args), detail=detail)))
     graph.draws += stage.draws
     writes = {position: copies[index] for position, index in stage.writes.items()}
-    weight, observed = (None if index is None else copies[index] for index in (stage.weight, stage.observed))
-    return StageGraph(graph.nodes, graph.draws, writes, weight, observed, stage.attributes)
+    weight, observed, unfinished = (
+        None if index is None else copies[index] for index in (stage.weight, stage.observed, stage.unfinished)
+    )
+    lines = {copies[index]: line for index, line in stage.lines.items()}
+    return StageGraph(graph.nodes, graph.draws, writes, weight, observed, stage.attributes, lines, unfinished)

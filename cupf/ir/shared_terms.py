@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
+from cupf.ir import arrays
 from cupf.ir.graph import PARTICLE, Graph, Node, Tables, needed
 
 
@@ -16,6 +17,7 @@ class _Term(NamedTuple):
 
     factor: int  # a hoisted node
     in_product: bool = False
+    size: int = 1  # how many values of it are added up
 
 
 def split_shared(nodes: list[Node], weight: int | None) -> tuple[list[Node], int, int]:
@@ -33,7 +35,8 @@ def split_shared(nodes: list[Node], weight: int | None) -> tuple[list[Node], int
             return index
         value = graph.apply("multiply", term.factor, index)
         finite = graph.apply("less", graph.apply("absolute", value), graph.literal(math.inf))
-        shared = graph.apply("add", shared, graph.apply("where", finite, value, zero))
+        value = graph.apply("where", finite, value, zero)
+        shared = graph.apply("add", shared, value if term.size == 1 else arrays.fold(graph, "add", value, 1, term.size))
         return graph.apply("where", finite, zero, index)
 
     if weight is None or nodes[weight].level != PARTICLE:
@@ -49,12 +52,15 @@ def split_shared(nodes: list[Node], weight: int | None) -> tuple[list[Node], int
             for place, term in _inner_terms(graph, nodes[index], terms[index]).items():
                 if nodes[args[place]].level != PARTICLE:
                     args[place] = take_out(args[place], term)
-                elif uses[args[place]] == 1:  # one that is used elsewhere too would be worked out twice
+                # One that is used elsewhere too would be worked out twice, and a number cannot take a wide factor.
+                elif uses[args[place]] == 1 and nodes[args[place]].size == term.size:
                     terms[args[place]] = term
     rebuilt: dict[int, int] = {}
     for index in sorted(arguments):
         new = tuple(rebuilt.get(arg, arg) for arg in arguments[index])
-        if new != nodes[index].args:
+        if new != nodes[index].args and nodes[index].op == "reduce":
+            rebuilt[index] = arrays.fold(graph, "add", new[0], 1, nodes[index].detail[1])
+        elif new != nodes[index].args:
             rebuilt[index] = graph.apply(nodes[index].op, *new)
     return graph.nodes, shared, rebuilt.get(weight, weight)
 
@@ -64,10 +70,12 @@ def _inner_terms(graph: Graph, node: Node, term: _Term) -> dict[int, _Term]:
     hoisted = [graph.nodes[arg].level != PARTICLE for arg in node.args]
 
     def times(op: str, *others: int) -> _Term:
-        return _Term(graph.apply(op, term.factor, *others), term.in_product or bool(others))
+        return _Term(graph.apply(op, term.factor, *others), term.in_product or bool(others), term.size)
 
     if node.op == "add":
         return {0: term, 1: term}
+    if node.op == "reduce" and node.detail[0] == "add" and node.size == 1:
+        return {0: term._replace(size=node.detail[1])}
     if node.op == "negative":
         return {0: times("negative")}
     if node.op == "subtract" and not term.in_product:  # in rate * (y - x), the difference is small and y is not

@@ -1,27 +1,40 @@
 """What all plots share: the choice of what to show, and the figure."""
 
 import operator
+import re
 from typing import Any
 
 import numpy as np
 
 from cupf.checks import import_extra
+from cupf.results.tables import MOST_IN_FULL, MOST_ROWS, listing
 
 MOST_PANELS = 8
 
 
 def pick_labels(labels: list[str], names: Any) -> tuple[list[int], str]:
-    """The positions of the labels to show, and a note if some had to be left out. A vector's name means all of it."""
-    if names is None:
-        note = f"the first {MOST_PANELS} of {len(labels):,} values; choose others with names"
-        return list(range(len(labels)))[:MOST_PANELS], note if len(labels) > MOST_PANELS else ""
+    """The positions of the labels to show, and a note if some had to be left out."""
+    positions = list(range(len(labels))) if names is None else _named(labels, names)
+    if len(positions) <= (MOST_PANELS if names is None else MOST_IN_FULL):
+        return positions, ""
+    return positions[:MOST_PANELS], f"the first {MOST_PANELS} of {len(positions):,} values; choose others with names"
+
+
+def _named(labels: list[str], names: Any) -> list[int]:
+    """An array's name means all of it, and "x[1]" a matrix's row. The space in "x[1, 2]" may be left out."""
+    groups: dict[str, list[int]] = {}
+    for position, label in enumerate(labels):
+        wholes = {label[: mark.start()] + "]" * (mark[0] == ",") for mark in re.finditer(r"\[|,(?=[ \d,]+\]$)", label)}
+        for name in {label, *wholes}:
+            groups.setdefault(name, []).append(position)
     positions = []
     for name in [names] if isinstance(names, str) or not np.iterable(names) else names:
-        found = [k for k, label in enumerate(labels) if label == str(name) or label.startswith(f"{name}[")]
+        found = groups.get(str(name)) or groups.get(re.sub(", *", ", ", str(name)))
         if not found:
-            raise ValueError(f"There is no {name!r} to plot. Choose among {labels}.")
+            shown = labels if len(labels) <= MOST_ROWS else dict.fromkeys(each.partition("[")[0] for each in labels)
+            raise ValueError(f"There is no {name!r} to plot. Choose among {listing([*map(repr, shown)], MOST_ROWS)}.")
         positions += found
-    return positions, ""
+    return positions
 
 
 def pick_filter(which: Any, batch: tuple[int, ...]) -> tuple[Any, str]:

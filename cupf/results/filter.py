@@ -110,7 +110,8 @@ class Paths(Described):
     def _values(self) -> Labelled:
         n_axes = len(self.axes) + 1
         states, observations = labelled(self.states, n_axes), labelled(self.observations, n_axes, "y")
-        return [(f"observed {k}" if k in self.state_names else k, values) for k, values in observations] + states
+        taken = set(self.state_names)
+        return [(f"observed {k}" if k in taken else k, values) for k, values in observations] + states
 
     def _facts(self) -> dict[str, Any]:
         return {f"{name}s": length for name, length in self.axes.items()} | {

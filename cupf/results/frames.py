@@ -13,7 +13,7 @@ def frame(columns: Sequence[tuple[str, Any]], axes: dict[str, Any], index: Any =
     """A row for each element of the leading `axes`, which map names to labels, and a column for each value.
 
     The data's own pandas `index`, if there is one, labels the last axis. Columns have a second level only if some
-    hold a vector or a dict, so `table[name]` is shaped as the user's value is.
+    hold an array or a dict, so `table[name]` has the user's values, in C order.
     """
     pandas = import_extra("pandas", "to_pandas")
     keys, arrays = [], []

@@ -1,4 +1,4 @@
-"""Takes a number, a vector or a dict of those apart, into one labelled array for each value."""
+"""Takes a number, an array or a dict of those apart, into one labelled array for each value."""
 
 from collections.abc import Container
 from typing import Any

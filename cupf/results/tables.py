@@ -10,6 +10,7 @@ import numpy as np
 from cupf.checks import import_extra
 
 MOST_ROWS = 30
+MOST_IN_FULL = 256  # rows, columns or panels; of more than this, only the first few are shown
 _MOST_NAMES = 6
 
 
@@ -48,9 +49,9 @@ def extent(values: Any, form: str = ".2f") -> str:
     return " to ".join(text for text, _ in itertools.groupby(format(f(values), form) for f in (np.min, np.max)))
 
 
-def listing(names: Sequence[str]) -> str:
-    more = [f"... {len(names):,} in all"] if len(names) > _MOST_NAMES else []
-    return f"[{', '.join([*names[:_MOST_NAMES], *more])}]"
+def listing(names: Sequence[str], most: int = _MOST_NAMES) -> str:
+    more = [f"... {len(names):,} in all"] if len(names) > most else []
+    return f"[{', '.join([*names[:most], *more])}]"
 
 
 def failure(failed_at: Any) -> str | None:
@@ -73,14 +74,20 @@ class Summary(dict[str, dict[str, float]]):
         return import_extra("pandas", "to_pandas").DataFrame.from_dict(self, orient="index")
 
     def _cells(self) -> list[list[str]]:
-        header = ["", *next(iter(self.values()), ())]
-        return [header, *([row, *(f"{x:.6g}" for x in values.values())] for row, values in self.items())]
+        columns, more = list(next(iter(self.values()), ())), []
+        if len(columns) > MOST_IN_FULL:
+            columns, more = columns[:_MOST_NAMES], [f"and {len(columns) - _MOST_NAMES:,} more"]
+        rows = ([row, *(f"{each[name]:.6g}" for name in columns), *["..."] * len(more)] for row, each in self.items())
+        return [["", *columns, *more], *rows]
 
     def _repr_html_(self, caption: str = "") -> str:
         header, *rows = self._cells()
         return html_table(caption, rows, header)
 
     def __repr__(self) -> str:
-        cells = self._cells()
+        cells, more = self._cells(), ""
+        if len(self) > MOST_IN_FULL:
+            cells, more = cells[: 1 + MOST_ROWS], f"\nand {len(self) - MOST_ROWS:,} more"
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
+        lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
+        return "\n".join(lines) + more

@@ -13,17 +13,18 @@ from cupf.symbolic.symbols import (
     FLOAT,
     HANDLERS,
     INT,
+    RANKS,
     Symbol,
     Traced,
+    array_of,
     convert,
-    each,
     operate,
     rank_of,
     symbols_of,
 )  # fmt: skip
+from cupf.symbolic.wide import each
 
 DTYPES = {BOOL: bool, INT: int, FLOAT: float}
-_RANKS = {"b": BOOL, "i": INT, "u": INT, "f": FLOAT, "O": FLOAT}
 
 
 def cast(value: Symbol, rank: int) -> Symbol:
@@ -34,7 +35,7 @@ def cast(value: Symbol, rank: int) -> Symbol:
 
 def astype(a: Any, dtype: Any, order: str = "K", casting: str = "unsafe", subok: bool = True, copy: bool = True) -> Any:
     dtype, old = np.dtype(dtype), rank_of(symbols_of(a).flat)
-    rank = _RANKS.get(dtype.kind)
+    rank = FLOAT if dtype.kind == "O" else RANKS.get(dtype.kind)
     if rank is None or dtype == np.float16:
         refuse(messages.KEYWORD.format(name="A cast", keyword=f"dtype={dtype}"))
     if rank < old and casting != "unsafe":
@@ -56,7 +57,14 @@ def in_order(a: Any, order: Any) -> Any:
 def for_array(array: Traced, value: Any) -> np.ndarray:
     """The value as Symbols that the array can hold."""
     rank, values = rank_of(array.checked().flat), symbols_of(value)
-    return symbols_of(each(lambda x: cast(x, rank) if x.rank > rank else x.ranked(rank), values))
+    if rank_of(values.flat) > rank:
+        return symbols_of(each(lambda x: cast(x, rank), values))
+    return reranked(values, rank)
+
+
+def reranked(values: np.ndarray, rank: int) -> np.ndarray:
+    """The same Symbols, as NumPy would hold them in another dtype."""
+    return array_of([value.ranked(rank) for value in values.flat], values.shape).view(np.ndarray)
 
 
 def promote(array: np.ndarray, rank: int) -> None:
@@ -66,7 +74,7 @@ def promote(array: np.ndarray, rank: int) -> None:
         while isinstance(array.base, np.ndarray):
             array = array.base
         plain = array.view(np.ndarray)
-        plain[...] = each(lambda element: element.ranked(rank), plain)
+        plain[...] = reranked(symbols_of(plain), rank)
 
 
 HANDLERS["astype"] = astype

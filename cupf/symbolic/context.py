@@ -3,12 +3,16 @@
 import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NoReturn
 
+import numpy as np
+
 from cupf.errors import ModelError
-from cupf.ir.graph import Graph, Line, Node, Tables
+from cupf.ir.arrays import MOVES
+from cupf.ir.graph import OUTSIDE, PARTICLE, REAL, Graph, Line, Node, Tables, scope_of
 from cupf.symbolic import messages
 
 MAX_OPERATIONS = 200_000
@@ -25,7 +29,43 @@ class Trace(Graph):
         self.lines: dict[int, Line] = {}
         self.made_at: dict[int, Line | None] = {}  # of each distribution, by its id
         self.returned_line: Line | None = None  # of the distribution at work, once its method has returned
+        self.selections: set[int] = set()  # the `where`s that stand for an index into an unrolled array
+        self.width = 1  # of the array that the Symbols at work stand for
+        self.unfinished: int | None = None  # as in a StageGraph
         self._expected = expected
+        self._scopes: list[int] = []
+        self._closed: set[int] = set()
+        # The counters of the loops that are being recorded, outermost first, and the arrays that each has changed.
+        self._open: dict[int, list[weakref.ref]] = {OUTSIDE: []}
+
+    @property
+    def counter(self) -> int:
+        return next(reversed(self._open))
+
+    @contextlib.contextmanager
+    def in_loop(self, rounds: int) -> Iterator[int]:
+        """Gives the counter of a new loop."""
+        counter = self.append(
+            Node("counter", () if self.counter == OUTSIDE else (self.counter,), PARTICLE, REAL, rounds)
+        )
+        self._open[counter] = []
+        try:
+            yield counter
+        finally:
+            changed = self._open.pop(counter)
+            self._closed.add(counter)
+        if any(array() is not None for array in changed):  # the body's own arrays are gone by now
+            refuse(messages.OUTLIVES_LOOP)
+
+    def note_change(self, array: np.ndarray) -> None:
+        if len(self._open) > 1:
+            while isinstance(array.base, np.ndarray):
+                array = array.base
+            self._open[self.counter].append(weakref.ref(array))
+
+    def require_in_scope(self, index: int) -> None:
+        if self._scopes[index] in self._closed:
+            refuse(messages.OUTLIVES_LOOP)
 
     def append(self, node: Node) -> int:
         index = len(self.nodes)
@@ -37,6 +77,11 @@ class Trace(Graph):
                 raise ModelError(messages.NOT_REPEATABLE)
         elif node.args and (line := users_line() or self.returned_line):
             self.lines[index] = line
+        if node.op in MOVES and self.flags.issuperset(node.args):
+            self.flags.add(index)
+        for arg in node.args:
+            self.require_in_scope(arg)
+        self._scopes.append(scope_of(node, self.nodes, self._scopes))
         return super().append(node)
 
 
@@ -61,11 +106,12 @@ ACTIVE: ContextVar[Trace | None] = ContextVar("trace", default=None)
 @contextlib.contextmanager
 def recording(trace: Trace) -> Iterator[Trace]:
     """Within it, symbols belong to `trace`."""
-    token = ACTIVE.set(trace)
+    outer = ACTIVE.get()
+    ACTIVE.set(trace)
     try:
         yield trace
     finally:
-        ACTIVE.reset(token)
+        ACTIVE.set(outer)  # `reset` can leave Python 3.11 with a freed value if a finaliser reads it meanwhile
 
 
 def active() -> Trace:

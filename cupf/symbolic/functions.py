@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 
 from cupf.errors import ModelError
-from cupf.symbolic import casting, linalg, messages
-from cupf.symbolic.indexing import select, take
+from cupf.ir.arrays import is_wide
+from cupf.symbolic import casting, linalg, messages, products
+from cupf.symbolic.indexing import count_passed, select, take
 from cupf.symbolic.symbols import (
     FLOAT,
     HANDLERS,
     INT,
     Symbol,
     Traced,
-    each,
     is_traced,
     literal,
+    numbers_or_symbols,
     operate,
     rank_of,
     require_size,
@@ -28,6 +29,7 @@ from cupf.symbolic.symbols import (
     wrap,
 )
 from cupf.symbolic.ufuncs import where
+from cupf.symbolic.wide import each
 
 # NumPy's own code for these only moves elements about, or calls ufuncs.
 _LEFT_TO_NUMPY = (
@@ -126,20 +128,33 @@ def _position_of(extreme: Any, a: Any, axis: Any = None) -> Any:
     values = np.moveaxis(traced(a), axis, 0) if axis is not None else traced(a).ravel()
     best = extreme(values, 0)
     position: Any = literal(math.nan)
+    if is_wide(len(values)):
+        positions = np.arange(len(values)).reshape(-1, *(1,) * (values.ndim - 1))
+        return _as_positions(np.fmin.reduce(np.where(values == best, positions, position), 0))
     for k in reversed(range(len(values))):
         position = np.where(values[k] == best, k, position)
     return _as_positions(position)
 
 
 def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
-    passed = {"left": np.less, "right": np.less_equal}[side].outer(traced(a), traced(v))
-    return _as_positions(np.where(np.isnan(traced(v)), math.nan, np.sum(passed, axis=0)))
+    edges, test = _edges(a), {"left": np.less, "right": np.less_equal}[side]
+    if edges.ndim == 1 and is_wide(len(edges)):
+        passed = each(lambda point: count_passed(edges, lambda edge: test(edge, point)), v)
+    else:
+        passed = np.sum(test.outer(traced(edges), traced(v)), axis=0)
+    return _as_positions(np.where(np.isnan(traced(v)), math.nan, passed))
+
+
+def _edges(a: Any) -> np.ndarray:
+    return numbers_or_symbols(a if is_traced(a) or isinstance(a, np.ndarray) else np.asarray(a))
 
 
 def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
-    edges = traced(bins)
-    passed = _searchsorted(edges, x, "left" if right else "right")
-    return np.where(edges[0] > edges[-1], len(edges) - passed, passed)
+    edges = wrap(_edges(bins))
+    falling = edges[0] > edges[-1]
+    rising = np.where(falling, edges[::-1], edges) if is_wide(len(edges)) else edges  # counting needs no order
+    passed = _searchsorted(rising, x, "left" if right else "right")
+    return np.where(falling, len(edges) - passed, passed)
 
 
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
@@ -199,7 +214,7 @@ def _det(a: Any) -> Any:
 
 def _matrix_power(a: Any, n: int) -> Any:
     factor = linalg.inv(a) if n < 0 else linalg.square(a)
-    return functools.reduce(linalg.matmul, itertools.repeat(factor, abs(n)), traced(np.eye(len(factor), dtype=int)))
+    return functools.reduce(products.matmul, itertools.repeat(factor, abs(n)), traced(np.eye(len(factor), dtype=int)))
 
 
 HANDLERS.update(
@@ -219,8 +234,8 @@ HANDLERS.update(
         np.ones_like: _filled_with(1),
         np.full_like: _full_like,
         np.outer: lambda a, b: np.multiply.outer(traced(a).ravel(), traced(b).ravel()),
-        np.dot: linalg.dot,
-        np.inner: lambda a, b: linalg.dot(a, np.transpose(b)),
+        np.dot: products.dot,
+        np.inner: lambda a, b: products.dot(a, np.transpose(b)),
         np.linalg.norm: linalg.norm,
         np.linalg.cholesky: linalg.cholesky,
         np.linalg.solve: linalg.solve,

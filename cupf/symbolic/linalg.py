@@ -1,47 +1,15 @@
-"""Products, factors and inverses of traced matrices. An entry that is exactly 0 or 1 costs nothing."""
+"""Norms, factors and inverses of traced matrices. An entry that is exactly 0 or 1 costs nothing."""
 
-import functools
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from cupf.errors import ModelError
-from cupf.ir.graph import BOOLEAN
 from cupf.symbolic import messages
 from cupf.symbolic.context import active
-from cupf.symbolic.symbols import INT, Symbol, array_of, literal, operate, rank_of, require_size, symbols_of, wrap
-
-
-def inner(left: Iterable[Symbol], right: Iterable[Symbol], start: Symbol | None = None) -> Symbol:
-    """`start` plus the sum of products. What particles share is added up first."""
-    pairs = [(a, b) for a, b in zip(left, right, strict=True) if not (a.is_literal(0) or b.is_literal(0))]
-    if len(pairs) > 1 and all(a.node.kind == b.node.kind == BOOLEAN for a, b in pairs):
-        raise ModelError(messages.BOOLEAN_ARITHMETIC)
-    terms = [literal(0) if start is None else start, *(operate("multiply", a, b) for a, b in pairs)]
-    return functools.reduce(functools.partial(operate, "add"), sorted(terms, key=lambda term: term.node.level))
-
-
-def matmul(a: Any, b: Any) -> Any:
-    left, right = symbols_of(a), symbols_of(b)
-    if not left.ndim or not right.ndim or left.shape[-1] != right.shape[-min(2, right.ndim)]:
-        raise ModelError(f"Shapes {left.shape} and {right.shape} do not fit a matrix product. For a number, write *.")
-    rows = np.atleast_2d(left)[..., :, None, :]
-    columns = (right[None] if right.ndim == 1 else right.swapaxes(-1, -2))[..., None, :, :]
-    rows, columns = np.broadcast_arrays(rows, columns)
-    shape = rows.shape[:-1]
-    require_size(*shape)
-    rank = max(rank_of(left.flat), rank_of(right.flat), INT)
-    entries = [inner(rows[index], columns[index]).ranked(rank) for index in np.ndindex(shape)]
-    return wrap(array_of(entries, shape[:-2] + shape[-2:-1] * (left.ndim > 1) + shape[-1:] * (right.ndim > 1)))
-
-
-def dot(a: Any, b: Any) -> Any:
-    left, right = symbols_of(a), symbols_of(b)
-    if right.ndim > 2:
-        raise ModelError(messages.UNSUPPORTED.format(name="np.dot of more than two axes"))
-    return matmul(left, right) if left.ndim and right.ndim else wrap(left) * wrap(right)
+from cupf.symbolic.products import is_unrolled, matmul
+from cupf.symbolic.symbols import Symbol, array_of, is_traced, operate, symbols_of, wrap
 
 
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
@@ -71,6 +39,8 @@ def inv(a: Any) -> Any:
 
 def solve(a: Any, b: Any) -> Any:
     """By the inverse, which is mostly the same for all particles."""
+    if not is_traced(a) and np.ndim(a) == 2 and not is_unrolled(*np.shape(a)):
+        return matmul(np.linalg.inv(a), b)
     return matmul(inv(a), b)
 
 

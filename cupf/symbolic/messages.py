@@ -7,7 +7,8 @@ import numpy as np
 BRANCH = (
     "A traced value differs from particle to particle or step to step, so Python cannot branch on it. "
     "Write np.where(condition, a, b) for `if`, & | ~ for `and`, `or` and `not`, np.maximum and np.minimum for max "
-    "and min, and give loops a fixed length. To compare or reduce several values, join them with np.stack([a, b])."
+    "and min, and cupf.loop with until= for `while`. To compare or reduce several values, join them with "
+    "np.stack([a, b])."
 )
 FLOAT = (
     "A traced value cannot become a Python float or go into an array of floats. Write np.exp(x) for math.exp(x), "
@@ -56,12 +57,28 @@ SCIPY = (
     "np.logaddexp.reduce; and for scipy.linalg, np.linalg."
 )
 TOO_LONG = (
-    "One method may take at most {limit:,} operations. Its loops are unrolled: cut a long transition into "
-    "substeps with max_dt, and look values up by indexing an array attribute."
+    "One method may take at most {limit:,} operations. Python's loops are unrolled: write a long one with cupf.loop or "
+    "as an operation on whole arrays, or cut a long transition into substeps with max_dt."
 )
 TOO_LARGE = (
-    "This would make {size:,} traced values, but one method may take at most {limit:,} operations. A model is written "
+    "This would make {size:,} traced values, but one array may hold at most {limit:,}. A model is written "
     "for one particle, so leave out any axis of particles; look values up by indexing an array attribute."
+)
+TOO_MANY_PRODUCTS = (
+    "This matrix product takes {size:,} multiplications, but one may take at most {limit:,}. Cut it into blocks, or "
+    "multiply the plain matrices first."
+)
+TRACED_ROUNDS = (
+    "The n of cupf.loop must be a plain integer, but this one differs from particle to particle or step to step. Pass "
+    "the most rounds that are needed, count them in the carry, and stop with until=."
+)
+CARRY = (
+    "The body of cupf.loop was given {before} in its carry, but returned {after}. A carry keeps its form and its "
+    "shapes: start it as it will be, and return every part, changed or not."
+)
+OUTLIVES_LOOP = (
+    "The body of cupf.loop changes something outside itself. It is traced once, not run in every round, so put "
+    "whatever changes in the carry, and return it."
 )
 KEYWORD = "{name} is not traced with {keyword}. Leave that out, or write its effect with np.where, indexing or .astype."
 ROW_OF_TABLE = (

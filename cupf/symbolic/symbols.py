@@ -3,6 +3,8 @@
 NumPy itself does the shapes, slices and broadcasting. The other modules of this package fill HANDLERS.
 """
 
+import functools
+import itertools
 import math
 import numbers
 import operator
@@ -12,6 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from cupf.errors import ModelError
+from cupf.ir import arrays
 from cupf.ir.graph import BOOLEAN, PARTICLE, REAL, Node
 from cupf.symbolic import messages
 from cupf.symbolic.context import MAX_OPERATIONS, Trace, active, refuse
@@ -19,6 +22,8 @@ from cupf.symbolic.context import MAX_OPERATIONS, Trace, active, refuse
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 # NumPy's kinds of dtype, in the order of promotion. All are held as floats, but an array casts what is put into it.
 BOOL, INT, FLOAT = range(3)
+RANKS = {"b": BOOL, "i": INT, "u": INT, "f": FLOAT}
+_PLAIN = {bool, int, float, np.bool_, np.int64, np.float32, np.float64}
 
 
 def _method(function: Any) -> Any:
@@ -64,13 +69,14 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
 
 
 class Symbol(_Dispatching):
-    """One number or boolean that is not known while tracing."""
+    """One number or boolean that is not known while tracing. Out of the model's sight, it may be a whole wide node."""
 
     shape, ndim, size, dtype = (), 0, 1, np.dtype(object)
+    position = 0  # in the node `source`
 
     def __init__(self, graph: Trace, index: int, rank: int | None = None) -> None:
         self.graph = graph
-        self.index = index
+        self.index = self.source = index
         # BOOL, INT or FLOAT: what it would be in NumPy.
         self.rank = (BOOL if graph.nodes[index].kind == BOOLEAN else FLOAT) if rank is None else rank
 
@@ -80,6 +86,10 @@ class Symbol(_Dispatching):
     @property
     def node(self) -> Node:
         return self.graph.nodes[self.index]
+
+    @property
+    def kind(self) -> str:
+        return self.graph.nodes[self.source].kind
 
     @property
     def hoisted(self) -> bool:
@@ -144,6 +154,28 @@ class Symbol(_Dispatching):
     __abs__, __invert__ = _operator("absolute"), _operator("invert")
 
 
+class Element(Symbol):
+    """One value of a wide node. It gets a node of its own only if it is used alone."""
+
+    def __init__(self, graph: Trace, source: int, position: int, rank: int) -> None:
+        self.graph, self.source, self.position, self.rank = graph, source, position, rank
+
+    def ranked(self, rank: int) -> Symbol:
+        return self if rank == self.rank else Element(self.graph, self.source, self.position, rank)
+
+    @functools.cached_property
+    def index(self) -> int:  # type: ignore[override]
+        return arrays.element(self.graph, self.source, self.position, self.rank < FLOAT)
+
+
+def elements_of(whole: Symbol, size: int) -> list[Symbol]:
+    """Those of a wide node; or a number, that many times."""
+    if whole.node.size == 1:
+        return [whole] * size
+    graph, source, rank = map(itertools.repeat, (whole.graph, whole.index, whole.rank))
+    return list(map(Element, graph, source, range(size), rank))  # type: ignore[arg-type]
+
+
 class Traced(_Dispatching, np.ndarray):  # type: ignore[misc]
     """An array of Symbols."""
 
@@ -195,7 +227,7 @@ def lift(value: Any) -> Symbol:
     if isinstance(value, Symbol):
         if value.graph is not graph:
             raise ModelError(messages.STALE)
-        graph.used.add(value.index)
+        graph.used.add(value.source)
         return value
     if isinstance(value, np.ndarray) and value.ndim == 0:
         return lift(value.item())
@@ -209,8 +241,13 @@ def literal(value: float) -> Symbol:
     return Symbol(active(), active().literal(value))
 
 
-def leaf(op: str, level: int, detail: Any) -> Symbol:
-    return Symbol(active(), active().add(Node(op, (), level, REAL, detail)))
+def leaf(op: str, level: int, detail: Any, size: int = 1) -> Symbol:
+    return Symbol(active(), active().add(Node(op, (), level, REAL, detail, size)))
+
+
+def of_numbers(array: np.ndarray) -> Symbol:
+    """One Symbol for a whole array of plain numbers."""
+    return Symbol(active(), arrays.numbers(active(), array), RANKS[array.dtype.kind])
 
 
 def operate(op: str, *operands: Any) -> Symbol:
@@ -233,8 +270,29 @@ def symbols_of(value: Any) -> np.ndarray:
         value = np.ma.filled(value.astype(float), np.nan)
     array = np.array(value.checked() if type(value) is Traced else value, object)
     require_size(array.size)
-    array[...] = array_of(promoted([lift(element) for element in array.flat]), array.shape)
+    values = array.ravel().tolist()
+    symbols = _lifted_together(values) if arrays.is_wide(*array.shape) else list(map(lift, values))
+    array[...] = array_of(promoted(symbols), array.shape)
     return array
+
+
+def _lifted_together(values: list[Any]) -> list[Symbol]:
+    """Many plain numbers share one node."""
+    types, graph = set(map(type, values)), active()
+    if types <= {Symbol, Element} and set(map(operator.attrgetter("graph"), values)) == {graph}:
+        graph.used.update(map(operator.attrgetter("source"), values))
+        return values
+    plain = [k for k, value in enumerate(values) if type(value) in _PLAIN]
+    if len(plain) >= arrays.WIDE and (numbers := np.array([values[k] for k in plain])).dtype != object:
+        for k, symbol in zip(plain, elements_of(of_numbers(numbers), len(plain)), strict=True):
+            values[k] = symbol
+    return list(map(lift, values))
+
+
+def numbers_or_symbols(value: Any) -> np.ndarray:
+    """As `symbols_of`, but a wide array of plain numbers stays plain, so it may be of any size."""
+    plain = isinstance(value, np.ndarray) and value.dtype.kind in RANKS and not isinstance(value, np.ma.MaskedArray)
+    return np.asarray(value) if plain and arrays.is_wide(*value.shape) else symbols_of(value)
 
 
 def size_of(parts: Any) -> int:
@@ -254,23 +312,21 @@ def rank_of(symbols: Iterable[Any]) -> int:
     """That of an array of these."""
     rank = -1
     for symbol in symbols:
-        if (rank := max(rank, lift(symbol).rank if type(symbol) is not Symbol else symbol.rank)) == FLOAT:
+        if (rank := max(rank, (symbol if isinstance(symbol, Symbol) else lift(symbol)).rank)) == FLOAT:
             break
     return FLOAT if rank < 0 else rank
 
 
 def promoted(symbols: list[Symbol]) -> list[Symbol]:
-    if len(symbols) < 2:
-        return symbols
-    rank = rank_of(symbols)
-    return [symbol.ranked(rank) for symbol in symbols]
+    ranks = set(map(operator.attrgetter("rank"), symbols))
+    return symbols if len(ranks) < 2 else [symbol.ranked(max(ranks)) for symbol in symbols]
 
 
 def array_of(symbols: list[Symbol], shape: tuple[int, ...]) -> Traced:
     return np.fromiter(symbols, object, len(symbols)).reshape(shape).view(Traced)
 
 
-def _typed(symbols: np.ndarray) -> Traced:
+def typed(symbols: np.ndarray) -> Traced:
     """A view that knows its rank."""
     array = symbols.view(Traced)
     if array.highest[0] != (rank := rank_of(array.flat)):
@@ -279,7 +335,7 @@ def _typed(symbols: np.ndarray) -> Traced:
 
 
 def traced(value: Any) -> Traced:
-    return _typed(symbols_of(value))
+    return typed(symbols_of(value))
 
 
 def wrap(result: Any) -> Any:
@@ -296,20 +352,4 @@ def wrap(result: Any) -> Any:
         if not result.flags.writeable:
             return traced(result)
         result.view(np.ndarray)[...] = symbols_of(result)
-    return _typed(result)
-
-
-def each(function: Callable[..., Symbol], *operands: Any) -> Any:
-    """`function` of the elements of the broadcast operands, in order: a Symbol, or a Traced array."""
-    if all(isinstance(operand, Symbol | float | int) for operand in operands):
-        return function(*map(lift, operands))
-    arrays = [symbols_of(operand) for operand in operands]
-    together = np.broadcast(*arrays)
-    require_size(together.size)
-    results = promoted([function(*elements) for elements in together])
-    if together.ndim > 1 and results and not all(array.flags.c_contiguous for array in arrays):
-        # The order in memory is NumPy's own, since it decides whether `ravel` and `reshape` give a view.
-        laid_out = np.nditer([*arrays, None], ["refs_ok"], op_dtypes=[object] * (len(arrays) + 1)).operands[-1]
-        laid_out[...] = array_of(results, together.shape)
-        return _typed(laid_out)
-    return _typed(array_of(results, together.shape)) if together.shape else results[0]
+    return typed(result)

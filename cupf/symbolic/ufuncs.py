@@ -10,8 +10,8 @@ import numpy as np
 
 from cupf.errors import ModelError
 from cupf.ir.graph import BOOLEAN
-from cupf.ir.operations import OPERATIONS
-from cupf.symbolic import casting, linalg, messages
+from cupf.ir.operations import IDENTITIES, INTERNAL, OPERATIONS
+from cupf.symbolic import casting, messages, products
 from cupf.symbolic.context import refuse
 from cupf.symbolic.symbols import (
     BOOL,
@@ -21,7 +21,6 @@ from cupf.symbolic.symbols import (
     Symbol,
     Traced,
     array_of,
-    each,
     lift,
     literal,
     operate,
@@ -30,6 +29,7 @@ from cupf.symbolic.symbols import (
     symbols_of,
     wrap,
 )
+from cupf.symbolic.wide import each, fold, goes_wide, pack, unpack
 
 Rule = Callable[..., Symbol]
 
@@ -75,7 +75,7 @@ def _times_logarithm(op: str) -> Rule:
 
 
 RULES: dict[str, Rule] = {
-    **{op: functools.partial(operate, op) for op in OPERATIONS if op not in ("where", "convert")},
+    **{op: functools.partial(operate, op) for op in OPERATIONS if op not in INTERNAL},
     **{op: _arithmetic(op) for op in ("add", "subtract", "negative")},
     "multiply": _or_logical("multiply", "logical_and"),
     "minimum": _or_logical("minimum", "logical_and"),
@@ -131,7 +131,7 @@ RULES["power"] = _power
 RULES["reciprocal"] = lambda x: 1 / x if x.rank == FLOAT else casting.cast(1 / x, INT)
 
 HANDLERS.update({name: functools.partial(each, rule) for name, rule in RULES.items()})
-HANDLERS["matmul"] = linalg.matmul
+HANDLERS["matmul"] = products.matmul
 HANDLERS["divmod"] = lambda a, b: (HANDLERS["floor_divide"](a, b), HANDLERS["remainder"](a, b))
 HANDLERS["modf"] = lambda x: (np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x))
 
@@ -187,18 +187,18 @@ def _fold(ufunc: np.ufunc, method: str, array: Any, dtype: Any, out: Any, option
         dtype = casting.DTYPES[rank_of(out[0].flat)]
     elif dtype is None and ufunc in (np.add, np.multiply):  # a sum counts booleans
         dtype = casting.DTYPES[max(rank_of(values.flat), INT)]
-    rule = RULES[ufunc.__name__]
+    name = ufunc.__name__
     if options.get("initial", 0) is None or options.get("initial") is np._NoValue:  # type: ignore[attr-defined]
         del options["initial"]
     if dtype is not None:
         values = symbols_of(casting.astype(values, dtype))
-        rule = RULES["logical_or"] if ufunc is np.add and np.dtype(dtype) == bool else rule
+        name = "logical_or" if ufunc is np.add and np.dtype(dtype) == bool else name
     if method == "accumulate":
-        result = _accumulate(rule, values, **options)
+        result = _accumulate(name, values, **options)
     else:
         if "initial" in options and (dtype is not None or ufunc.__name__ in _KEEP_INTEGERS.split()):
             options["initial"] = casting.cast(lift(options["initial"]), rank_of(values.flat))
-        result = _reduce(rule, ufunc.identity, values, **options)
+        result = _reduce(name, ufunc.identity, values, **options)
     return result if dtype is None else casting.astype(result, dtype)
 
 
@@ -212,7 +212,7 @@ def _store(out: Any, result: Any, rule: str) -> Any:
 
 
 def _reduce(
-    rule: Rule, identity: Any, values: np.ndarray, axis: Any = 0, keepdims: bool = False, initial: Any = None
+    name: str, identity: Any, values: np.ndarray, axis: Any = 0, keepdims: bool = False, initial: Any = None
 ) -> Any:
     axes = np.lib.array_utils.normalize_axis_tuple(range(values.ndim) if axis is None else axis, values.ndim)
     kept = [axis for axis in range(values.ndim) if axis not in axes]
@@ -221,12 +221,19 @@ def _reduce(
     rows = values.transpose(*kept, *axes).reshape(math.prod(shape), math.prod(values.shape[axis] for axis in axes))
     initial = identity if initial is None and not rows.shape[1] else initial
     first = [] if initial is None else [lift(initial)]
-    return wrap(array_of([functools.reduce(rule, [*first, *row]) for row in rows], shape))
+    if name in IDENTITIES and goes_wide(rows.shape, [rows]):
+        found = wrap(unpack(fold(name, pack(rows), *rows.shape), shape))
+        return each(RULES[name], *first, found) if first else found
+    return wrap(array_of([functools.reduce(RULES[name], [*first, *row]) for row in rows], shape))
 
 
-def _accumulate(rule: Rule, values: np.ndarray, axis: int = 0) -> Any:
-    for row in map(np.moveaxis(values, axis, -1).__getitem__, np.ndindex(np.moveaxis(values, axis, -1).shape[:-1])):
-        row[:] = list(itertools.accumulate(row, rule))
+def _accumulate(name: str, values: np.ndarray, axis: int = 0) -> Any:
+    rows = np.moveaxis(values, axis, -1)
+    if name in IDENTITIES and goes_wide(rows.shape, [rows]):
+        rows[...] = unpack(fold(name, pack(rows), rows.size // rows.shape[-1], rows.shape[-1], True), rows.shape)
+    else:
+        for row in map(rows.__getitem__, np.ndindex(rows.shape[:-1])):
+            row[:] = list(itertools.accumulate(row, RULES[name]))
     return wrap(values)
 
 

@@ -119,9 +119,10 @@ def require_current() -> None:
 
 
 @contextlib.contextmanager
-def writing() -> Iterator[None]:
+def writing(array: np.ndarray) -> Iterator[None]:
     """Round each change of a traced array."""
     require_current()
+    active().note_change(array)
     yield
     rows = _in_use()
     for row in reversed(rows):

@@ -8,7 +8,7 @@ from cupf.errors import ModelError
 from cupf.layout import Layout
 from cupf.tracer.recorder import Recorder
 from cupf.tracer.returned import MAX_OBSERVED, as_vector, shaped
-from cupf.tracer.step import step_input
+from cupf.tracer.step import observed
 
 
 def readings(recorder: Recorder, given: Layout) -> list[Layout]:
@@ -27,7 +27,7 @@ def _dict_or_vector(recorder: Recorder, given: Layout) -> list[Layout]:
     assert given.names is not None
     vector = as_vector(given)
     with recorder.stage("observation"):
-        y = _Watched(shaped(given, [step_input("y", None, position) for position in range(given.size)]))
+        y = _Watched(shaped(given, observed(given)))
         try:
             with recorder.blaming("log_density"):
                 recorder.call("log_density", y, recorder.x())

@@ -7,17 +7,19 @@ from typing import Any
 
 from cupf.distributions._algebra import to_real
 from cupf.errors import ModelError, ObservationShapeError
+from cupf.ir.arrays import is_wide
 from cupf.ir.graph import PARTICLE, StageGraph, Tables
 from cupf.ir.program import Signature
 from cupf.layout import Layout
 from cupf.symbolic import messages, views
 from cupf.symbolic.context import Trace, active, recording
 from cupf.symbolic.indexing import like
-from cupf.symbolic.symbols import Symbol, array_of, leaf, symbols_of, wrap
+from cupf.symbolic.symbols import Symbol, array_of, elements_of, leaf, symbols_of, wrap
+from cupf.symbolic.wide import pack_whole
 from cupf.tracer import attributes
 from cupf.tracer.errors import Refused, located
 from cupf.tracer.returned import Returned, shaped
-from cupf.tracer.step import Reads, Step
+from cupf.tracer.step import Reads, Step, leaves_of
 
 _FORMS = {
     "initial": "initial(self, step)",
@@ -56,28 +58,41 @@ class Recorder:
             shown = self._show_varied()
             trace.used.clear()
             yield stage
-            stage.attributes = {attribute for attribute, indices in shown.items() if trace.used.intersection(indices)}
-            for attribute, indices in shown.items():
-                if _nodes_of(getattr(self.model, attribute)) != indices:
+            stage.attributes = {name for name, places in shown.items() if any(at[0] in trace.used for at in places)}
+            if trace.unfinished is not None:  # where nothing is observed, no loop's result is used
+                seen = trace.literal(1) if stage.observed is None else stage.observed
+                stage.unfinished = trace.apply("where", seen, trace.unfinished, trace.literal(0))
+            for attribute, places in shown.items():
+                if _places_of(getattr(self.model, attribute)) != places:
                     raise ModelError(f"In {self.title}: {messages.CHANGING.format(name=attribute)}")
 
     @property
     def title(self) -> str:
         return f"{type(self.model).__name__}.{self.method}"
 
-    def _show_varied(self) -> dict[str, list[int]]:
-        """Gives the model traced values for its varied attributes, and returns the nodes of each."""
+    def _show_varied(self) -> dict[str, list[tuple[int, int]]]:
+        """Gives the model traced values for its varied attributes, and returns where those of each lie."""
         held, varied = self.given, self.signature.varied
-        leaves = {each.name: [Symbol(active(), active().add(node)) for node in each.leaves()] for each in varied}
+        leaves = {
+            each.name: [
+                x for node in each.leaves() for x in elements_of(Symbol(active(), active().add(node)), node.size)
+            ]
+            for each in varied
+        }
         values = {each.name: wrap(array_of(leaves[each.name], each.shape)) for each in varied}
         values |= {each.name: each.transform(values[each.name]) for each in varied if each.transform}
         attributes.show(self.model, {name: like(held[name], value) for name, value in values.items()}, held)
-        return {name: _nodes_of(value) for name, value in values.items()}
+        return {name: _places_of(value) for name, value in values.items()}
 
     def state(self, start: int = 0) -> list[Symbol]:
         """As many of the particle's values as the model's state has, from `start` on."""
-        values = [leaf("state", PARTICLE, start + position) for position in range(self.layout.size)]
-        active().flags.update(values[position].index for position in self.flags)
+        values: list[Symbol] = []
+        flags = set(self.flags)
+        for shape, part in zip(self.layout.shapes, self.layout.slices, strict=True):
+            values += leaves_of(shape, start + part.start, lambda at, size: leaf("state", PARTICLE, at, size))
+            own = flags.intersection(range(part.start, part.stop))
+            whole = len(own) == part.stop - part.start
+            active().flags.update(values[position].source if whole else values[position].index for position in own)
         return values
 
     def x(self) -> Any:
@@ -121,10 +136,14 @@ def _stand_in(model: Any, stale: dict[str, str]) -> Any:
     return copy
 
 
-def _nodes_of(value: Any) -> list[int]:
-    return [each.index for each in symbols_of(value).flat]
+def _places_of(value: Any) -> list[tuple[int, int]]:
+    return [(each.source, each.position) for each in symbols_of(value).flat]
 
 
-def write(stage: StageGraph, values: list[Symbol], start: int = 0) -> None:
-    """Makes these the particle's new values, from position `start` on."""
-    stage.writes.update({position: to_real(value).index for position, value in enumerate(values, start)})
+def write(stage: StageGraph, layout: Layout, values: list[Symbol], start: int = 0) -> None:
+    """Makes these the particle's new values, from position `start` on. A wide part is always written whole."""
+    for shape, part in zip(layout.shapes, layout.slices, strict=True):
+        own = [pack_whole(array_of(values[part], shape))] if is_wide(*shape) else values[part]
+        for position, value in enumerate(own, start + part.start):
+            stage.writes[position] = to_real(value).index
+            active().require_in_scope(stage.writes[position])

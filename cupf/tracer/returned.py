@@ -12,8 +12,8 @@ from cupf.layout import Layout
 from cupf.symbolic.context import active
 from cupf.symbolic.symbols import Symbol, array_of, symbols_of
 
-MAX_STATES = 256
-MAX_OBSERVED = 1024
+MAX_STATES = 4096
+MAX_OBSERVED = 16_384
 
 
 class Returned:
@@ -41,7 +41,7 @@ class Returned:
         """In the order of `layout`, which it must match."""
         if _by_name(self.layout) != _by_name(layout):
             raise ModelError(
-                f"The method returned {self.layout}, but `initial` returned {layout}. "
+                f"The method returned {self.layout.beside(layout)}, but `initial` returned {layout.beside(self.layout)}. "
                 "A state keeps its shape and its keys: return every value, changed or not."
             )
         parts = dict(zip(_by_name(self.layout), self.parts, strict=True))
@@ -51,7 +51,7 @@ class Returned:
     def at_most(self, limit: int) -> "Returned":
         if self.layout.size > limit:
             raise ModelError(
-                f"The method returned {self.layout.size:,} values; a state may hold {MAX_STATES}, and an observation "
+                f"The method returned {self.layout.size:,} values; a state may hold {MAX_STATES:,}, and an observation "
                 f"{MAX_OBSERVED:,}."
             )
         return self
@@ -92,15 +92,33 @@ def shaped(layout: Layout, flat: list[Symbol]) -> Any:
 
 
 def positions_of(layout: Layout, chosen: Any, attribute: str) -> tuple[int, ...]:
-    """Those in the flat state of `accumulators` or `angles`: names, or a vector's indices."""
-    known: dict[Any, Any] = {k: [k] for k in range(layout.size)} if layout.names is None else _positions(layout)
+    """Those in the flat state of `accumulators` or `angles`: a dict's keys, or an array's indices.
+
+    An index is a number that counts in C order, or a tuple with a number for each axis.
+    """
+    known: dict[Any, Any] = _positions(layout)
+    options = ", ".join(map(repr, known)) if len(known) <= 32 else str(layout)
+    if layout.names is None:
+        shape = layout.shapes[0]
+        known = {k: [k % layout.size] for k in range(-layout.size, layout.size)}
+        options = f"indices from 0 to {layout.size - 1}"
+        options += f" in C order, or tuples within its shape, {shape}" if len(shape) > 1 else ""
+
+    def flat(index: tuple) -> int | None:
+        whole = all(isinstance(k, numbers.Integral) and not isinstance(k, bool) for k in index)
+        if whole and len(index) == len(shape) > 0 and all(-n <= k < n for k, n in zip(index, shape, strict=True)):
+            return int(np.ravel_multi_index(index, shape, mode="wrap"))
+        return None
+
     found: set[int] = set()
     for name in (chosen,) if isinstance(chosen, str | numbers.Number) else () if chosen is None else chosen:
-        key = name + layout.size if layout.names is None and isinstance(name, int) and name < 0 else name
-        if key not in list(known) or isinstance(name, bool | np.bool_):
-            options = f"indices from 0 to {layout.size - 1}" if layout.names is None else ", ".join(map(repr, known))
+        try:
+            positions = known.get(flat(name) if layout.names is None and isinstance(name, tuple) else name)
+        except TypeError:  # it cannot be hashed, so it is no key
+            positions = None
+        if positions is None or isinstance(name, bool | np.bool_):
             raise ModelError(f"{attribute} names {name!r}, which is not in the state. It has {options}.")
-        found.update(known[key])
+        found.update(positions)
     return tuple(sorted(found))
 
 
@@ -110,7 +128,10 @@ def as_vector(layout: Layout) -> Layout:
 
 
 def matched(expected: Layout, given: Layout) -> list[int]:
-    """For each value that the model observes, its position in a row of y: by name, unless one side has none."""
+    """For each value that the model observes, its position in a row of y: by name, unless one side has none.
+
+    A matrix is never read from a flat row, whose order cannot be checked.
+    """
 
     def sizes(layout: Layout) -> dict[Any, tuple[int, ...]]:
         return {name: shape or (1,) for name, shape in _by_name(layout).items()}
@@ -118,9 +139,12 @@ def matched(expected: Layout, given: Layout) -> list[int]:
     if sizes(expected) == sizes(given):
         parts = _positions(given)
         return [position for name in _by_name(expected) for position in parts[name]]
-    if sizes(as_vector(given)) == sizes(expected) or sizes(given) == sizes(as_vector(expected)):
+    one_part = None in (expected.names, given.names) and expected.shapes == given.shapes
+    side_by_side = sizes(as_vector(given)) == sizes(expected) or sizes(given) == sizes(as_vector(expected))
+    if one_part or (side_by_side and expected.is_flat):
         return list(range(expected.size))
     raise ObservationShapeError(
-        f"Each step of y has {given}, but the model observes {expected}. Time comes first, and shapes never broadcast.",
+        f"Each step of y has {given.beside(expected)}, but the model observes {expected.beside(given)}. Time comes "
+        "first, and shapes never broadcast.",
         expected,
     )

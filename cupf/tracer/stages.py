@@ -1,5 +1,6 @@
 """Records each stage of a Program from the model's methods."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,16 +8,18 @@ import numpy as np
 from cupf.distributions._algebra import every, to_real, total
 from cupf.distributions._base import Distribution, is_present
 from cupf.errors import ModelError, NoDensity
+from cupf.ir.arrays import is_wide
 from cupf.ir.graph import BOOLEAN, Node, needed
-from cupf.ir.interpreter import run_hoisted
+from cupf.ir.interpreter import value_of
 from cupf.layout import Layout
 from cupf.symbolic.context import active
-from cupf.symbolic.symbols import Symbol, literal, operate, symbols_of
+from cupf.symbolic.symbols import Symbol, array_of, lift, literal, operate, symbols_of
 from cupf.symbolic.ufuncs import where
+from cupf.symbolic.wide import each
 from cupf.tracer.readings import readings
 from cupf.tracer.recorder import Recorder, write
 from cupf.tracer.returned import MAX_OBSERVED, MAX_STATES, Returned, matched, positions_of, shaped
-from cupf.tracer.step import step_input
+from cupf.tracer.step import observed, step_input
 
 _ANY_GAP = 0.739  # at which a scale that depends on the gap is tried
 
@@ -25,17 +28,23 @@ def initial(recorder: Recorder) -> None:
     with recorder.stage("initial") as stage, recorder.blaming("initial"):
         result = recorder.returned("initial").at_most(MAX_STATES)
         values = result.drawn()
-        write(stage, values)
+        write(stage, result.layout, values)
         recorder.layout = result.layout
-        recorder.flags = [position for position, value in enumerate(values) if value.node.kind == BOOLEAN]
+        recorder.flags = [position for position, value in enumerate(values) if value.kind == BOOLEAN]
 
 
 def begin_step(recorder: Recorder) -> None:
     """Zeroes the accumulators, except before the first observation and between two at one time."""
     with recorder.stage("begin_step") as stage:
-        state = recorder.state()
-        for position in _accumulators(recorder):
-            write(stage, [where(step_input("keeps"), state[position], 0)], position)
+        layout, state, zeroed = recorder.layout, recorder.state(), np.zeros(recorder.layout.size, bool)
+        zeroed[list(_accumulators(recorder))] = True
+        for shape, part in zip(layout.shapes, layout.slices, strict=True):
+            if is_wide(*shape) and zeroed[part].any():
+                values = each(where, step_input("keeps") | ~zeroed[part], state[part], 0)
+                write(stage, Layout((shape,)), list(values), part.start)
+            else:
+                for position in (part.start + np.flatnonzero(zeroed[part])).tolist():
+                    stage.writes[position] = where(step_input("keeps"), state[position], 0).index
 
 
 def _accumulators(recorder: Recorder) -> tuple[int, ...]:
@@ -44,24 +53,29 @@ def _accumulators(recorder: Recorder) -> tuple[int, ...]:
 
 def transition(recorder: Recorder) -> None:
     with recorder.stage("transition") as stage, recorder.blaming("transition"):
-        write(stage, recorder.returned("transition", recorder.x()).as_state(recorder.layout).drawn())
+        result = recorder.returned("transition", recorder.x()).as_state(recorder.layout)
+        write(stage, recorder.layout, result.drawn())
 
 
 def guided_transition(recorder: Recorder, layout: Layout, positions: list[int]) -> None:
     """The proposal sees y in `layout`, and its values lie at `positions` in a row."""
     with recorder.stage("transition") as stage:
-        y = [step_input("y", None, position) for position in positions]
-        complete = every(map(is_present, y))
+        y = observed(layout, positions)
+        complete = _all(is_present, y)
         with recorder.blaming("proposal"):
             proposal = _with_density(recorder, "proposal", recorder.x(), shaped(layout, y))
             proposed = proposal.drawn()
             terms = [-term for term in proposal.log_terms(proposed)]
+        if (trace := active()).unfinished is not None:
+            trace.unfinished = where(complete, Symbol(trace, trace.unfinished), 0).index
         # A particle takes one of the two draws, so they can share their normals and uniforms.
         taken = stage.draws.copy()
         stage.draws["normal"] = stage.draws["uniform"] = 0
         with recorder.blaming("transition"):
             prior = _with_density(recorder, "transition", recorder.x())
-            write(stage, [where(complete, *pair) for pair in zip(proposed, prior.drawn(), strict=True)])
+            drawn, parts = prior.drawn(), recorder.layout.slices
+            values = [x for part in parts for x in each(where, complete, proposed[part], drawn[part])]
+            write(stage, recorder.layout, values)
             stage.weight = where(complete, total(terms + prior.log_terms(proposed)), 0).index
         stage.draws |= taken  # the larger of each count
 
@@ -98,18 +112,17 @@ def _is_zero(value: Symbol) -> bool:
     node, nodes = value.node, value.graph.nodes
     if value.known is not None:
         return value.known == 0
-    if node.op in ("multiply", "sqrt") and any(_is_zero(Symbol(value.graph, arg)) for arg in node.args):
+    if node.op in ("multiply", "sqrt", "join", "fill") and any(_is_zero(Symbol(value.graph, arg)) for arg in node.args):
         return True
     if not value.hoisted:
         return False
-    places = {index: place for place, index in enumerate(needed(nodes, [value.index]))}
-    own = [nodes[index]._replace(args=tuple(places[arg] for arg in nodes[index].args)) for index in places]
 
     def leaf(node: Node) -> Any:
         return np.float64(_ANY_GAP if node.op == "step_input" and node.detail.kind == "dt" else np.nan)
 
-    unknown = any(not each.args and each.op not in ("literal", "number") and np.isnan(leaf(each)) for each in own)
-    return not unknown and run_hoisted(own, [len(own) - 1], leaf, value.graph.tables.joined())[0] == 0
+    leaves = [nodes[index] for index in needed(nodes, [value.index]) if not nodes[index].args]
+    unknown = any(node.op in ("step_input", "varied") and np.isnan(leaf(node)) for node in leaves)
+    return not unknown and bool((value_of(value.graph, value.index, leaf) == 0).any())
 
 
 def _latest(recorder: Recorder, *methods: str) -> list[str]:
@@ -142,7 +155,11 @@ def weigh(recorder: Recorder, given: Layout) -> tuple[Layout, list[int]]:
 
 
 def _any_present(y: list[Symbol]) -> Symbol:
-    return ~every(~is_present(value) for value in y)
+    return ~_all(lambda value: ~is_present(value), y)
+
+
+def _all(test: Callable[[Symbol], Symbol], y: list[Symbol]) -> Symbol:
+    return lift(np.all(each(test, array_of(y, (len(y),))))) if is_wide(len(y)) else every(map(test, y))
 
 
 def _distributions(recorder: Recorder) -> Returned:
@@ -159,9 +176,9 @@ def _weigh_by_distribution(recorder: Recorder, given: Layout) -> tuple[Layout, l
     with recorder.stage("observation") as stage, recorder.blaming("observation"):
         result = _distributions(recorder)
         positions = matched(result.layout, given)
-        y = [step_input("y", None, position) for position in range(given.size)]
-        stage.weight = total(result.log_terms([y[position] for position in positions])).index
-        stage.observed = _any_present(y).index
+        y = observed(result.layout, positions)
+        stage.weight = total(result.log_terms(y)).index
+        stage.observed = _any_present([y[k] for k in np.argsort(positions)]).index
     return result.layout, positions
 
 
@@ -169,7 +186,7 @@ def _weigh_by_log_density(recorder: Recorder, layout: Layout) -> tuple[Layout, l
     if layout.size > MAX_OBSERVED:
         raise ModelError(f"Each step of y has {layout.size:,} values, but may have {MAX_OBSERVED:,}. Time comes first.")
     with recorder.stage("observation") as stage:
-        y = [step_input("y", None, position) for position in range(layout.size)]
+        y = observed(layout)
         with recorder.blaming("log_density"):
             weight = _one_number(recorder.call("log_density", shaped(layout, y), recorder.x()))
             stage.weight, stage.observed = where(_any_present(y), weight, 0).index, _any_present(y).index
@@ -192,7 +209,7 @@ def draw_observation(recorder: Recorder) -> Layout:
     with recorder.stage("observation") as stage:
         with recorder.blaming(method):
             result = _distributions(recorder) if method == "observation" else recorder.returned(method, recorder.x())
-            write(stage, result.at_most(MAX_OBSERVED).drawn(), recorder.layout.size)
+            write(stage, result.layout, result.at_most(MAX_OBSERVED).drawn(), recorder.layout.size)
         # This is always true. It reads `t` so that it has a value for each step.
         stage.observed = (~operate("isnan", step_input("t"))).index
     return result.layout

@@ -1,19 +1,34 @@
 """The `step` that a model's methods are given."""
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from cupf.distributions._generator import Generator
 from cupf.errors import ModelError
+from cupf.ir.arrays import is_wide
 from cupf.ir.graph import STEP, StepInput
-from cupf.layout import Shape
-from cupf.symbolic.symbols import Symbol, array_of, leaf, wrap
+from cupf.layout import Layout, Shape
+from cupf.symbolic.symbols import Symbol, array_of, elements_of, leaf, require_size, wrap
 
 
-def step_input(kind: str, name: Any = None, position: int = 0) -> Symbol:
-    return leaf("step_input", STEP, StepInput(kind, name, position))
+def leaves_of(shape: Shape, first: int, new: Callable[[int, int], Symbol]) -> list[Symbol]:
+    """An array's values from position `first` on: one wide leaf's, or a leaf each. `new` takes position and size."""
+    size = math.prod(shape)
+    return elements_of(new(first, size), size) if is_wide(*shape) else [new(first + k, 1) for k in range(size)]
+
+
+def step_input(kind: str, name: Any = None, position: int = 0, size: int = 1) -> Symbol:
+    return leaf("step_input", STEP, StepInput(kind, name, position, size), size)
+
+
+def observed(layout: Layout, positions: Sequence[int] | None = None) -> list[Symbol]:
+    """The values of y, as the model sees it. They lie at `positions` in a row, and those of each part side by side."""
+    firsts = [part.start if positions is None else positions[part.start] for part in layout.slices]
+    new = functools.partial(step_input, "y", None)
+    return [value for shape, first in zip(layout.shapes, firsts, strict=True) for value in leaves_of(shape, first, new)]
 
 
 @dataclass
@@ -40,7 +55,8 @@ class Inputs(Mapping):
         self._reads.inputs.add(name)
         if name not in self._rows:
             shape = self._shapes[name]
-            values = [step_input("covariate", name, position) for position in range(math.prod(shape))]
+            require_size(*shape)
+            values = leaves_of(shape, 0, functools.partial(step_input, "covariate", name))
             self._rows[name] = wrap(array_of(values, shape))
         return self._rows[name]
 

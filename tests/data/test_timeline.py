@@ -214,7 +214,7 @@ def test_inputs_may_have_rows_and_those_of_initial_are_needed_once(make64):
     assert_close(pf.step(0, inputs={"move": [5, 5]}).mean, [19, 31])
     assert_close(pf.extend([0], inputs={"move": Interpolated([0, 6], moves)}).mean, [[21, 34]])
     assert_close(pf.forecast(1, inputs={"move": [[1, 1]]}, n_paths=1).states, [[[22, 35]]])
-    with pytest.raises(ValueError, match=r"hold x\[0\], x\[1\], but"):
+    with pytest.raises(ValueError, match=r"has shape \(2,\), but .* has shape \(3,\)"):
         pf.step(0, inputs={"start": [0, 0, 0], "move": [1, 1, 1]})
 
 

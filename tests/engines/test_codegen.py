@@ -11,7 +11,7 @@ import cupf
 from cupf.distributions import MultivariateNormal, NegativeBinomial, Normal, StudentT, VonMises
 from cupf.engines.codegen import model_source
 from cupf.ir.graph import DOUBLE
-from cupf.ir.operations import OPERATIONS
+from cupf.ir.operations import INTERNAL, OPERATIONS
 from cupf.ir.program import Signature, Varied
 from cupf.layout import Layout
 from cupf.models import LinearGaussian, StochasticVolatility
@@ -25,10 +25,10 @@ __device__ void run(double* memory) {
   static_assert(Stage::HAS_STEP_VALUES ? sizeof(typename Stage::StepValues) == BYTES : BYTES == 0, "step_value_bytes");
   real* values = (real*)memory;
   auto& step = *(typename Stage::StepValues*)(memory + 4096);
-  Stream stream = {{0, threadIdx.x, 0, 0}, 1};
-  Stage::prepare(memory, memory + 1, memory + 2, step);
+  Context<real> context = {{{0, threadIdx.x, 0, 0}, 1}};
+  Stage::prepare(memory, memory + 1, [&](int k, int column) { return memory[k + column]; }, step);
   __syncthreads();
-  *values = Stage::apply(*(real(*)[model::STATES])values, values, memory, memory, step, values, values, stream);
+  *values = Stage::apply(values, values, memory, memory, step, values, values, context);
 }
 extern "C" __global__ void stages(double* memory) { CALLS }
 """
@@ -63,7 +63,7 @@ class Everything(cupf.Model):
     def transition(self, x, step):
         total = 0
         for a, b in ((x[HOSTILE], x[HOSTILE] + 1), (step.t, step.inputs[HOSTILE])):
-            for name in sorted(OPERATIONS.keys() - {"where", "convert"}):
+            for name in sorted(OPERATIONS.keys() - INTERNAL):
                 arity = getattr(OPERATIONS[name].function, "nin", 2)
                 total = total + np.where(a > b, operate(name, *(a, b)[:arity]), 0.654321)
             matrix = np.eye(2) * a + b

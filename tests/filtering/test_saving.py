@@ -173,7 +173,7 @@ def test_a_model_that_does_not_fit_is_refused(saved, path):
 
     with pytest.raises(ValueError, match="does not observe what the saved filter did"):
         load(path, Pair())
-    with pytest.raises(ValueError, match=r"hold x, but this model's state is x\[0\], x\[1\]"):
+    with pytest.raises(ValueError, match=r"has a number, but this model's state has shape \(2,\)"):
         load(path, PairSeenOnce())
 
 

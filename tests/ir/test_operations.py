@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 from support.programs import assert_same, each_way, results_of
 
-from cupf.ir.operations import OPERATIONS
+from cupf.ir.operations import INTERNAL, OPERATIONS
 from cupf.symbolic.ufuncs import RULES
 
 VALUES = [np.nan, -np.inf, -45.5, -12, -2.5, -1, -0.5, -0.0, 0.0, 0.1, 0.3, 0.5, 1, 1.5, 2, 3, 9.5, 25, 61, np.inf]
@@ -29,7 +29,7 @@ PIECES = {ufunc.__name__: lambda _, x, step, ufunc=ufunc: ufunc(*x[: ufunc.nin])
 
 
 def test_every_row_of_the_table_is_reached():
-    assert OPERATIONS.keys() - {"where", "convert"} <= RULES.keys()
+    assert OPERATIONS.keys() - INTERNAL <= RULES.keys()
 
 
 @each_way()

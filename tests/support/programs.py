@@ -8,7 +8,7 @@ import pytest
 
 import cupf
 from cupf.device.sources import source
-from cupf.engines.codegen import model_source
+from cupf.engines.codegen import model_source, packed_tables
 from cupf.engines.numpy import evaluate
 from cupf.ir.program import Signature, Varied
 from cupf.layout import Layout
@@ -26,24 +26,25 @@ template <class Values> double shared_of(const Values&) { return 0; }
 double shared_of(const model::Observation::StepValues& values) { return values.shared_log_weight; }
 
 template <class Stage>
-double run(real (&x)[model::STATES], const double* constants, const double* tables, const double* inputs,
-           Stream& stream) {
+double run(real* x, const double* constants, const double* tables, const double* const* inputs,
+           Context<real>& context) {
   real reals[model::REAL_CONSTANTS + 1], normals[Stage::NORMALS + 1], uniforms[Stage::UNIFORMS + 1];
   for (int k = 0; k < model::REAL_CONSTANTS; ++k) reals[k] = constants[k];
-  typename Stage::StepValues values;
-  Stage::prepare(constants, tables, inputs, values);
-  fill<Draw::NORMAL, Stage::NORMALS>(stream, normals);
-  fill<Draw::UNIFORM, Stage::UNIFORMS>(stream, uniforms);
-  return shared_of(values) + Stage::apply(x, reals, constants, tables, values, normals, uniforms, stream);
+  static typename Stage::StepValues values;
+  Stage::prepare(constants, tables, [&](int k, int column) { return inputs[k][column]; }, values);
+  fill<Draw::NORMAL, Stage::NORMALS>(context.stream, normals);
+  fill<Draw::UNIFORM, Stage::UNIFORMS>(context.stream, uniforms);
+  const real* drawn = Stage::NORMALS ? normals : nullptr;
+  return shared_of(values) + Stage::apply(x, reals, constants, tables, values, drawn, uniforms, context);
 }
 
 extern "C" void run_stage(int stage, int filter, int count, real (*states)[model::STATES], double* weights,
-                          const double* constants, const double* tables, const double* inputs) {
+                          const double* constants, const double* tables, const double* const* inputs) {
   using namespace model;
   constexpr decltype(&run<Initial>) stages[] = {run<Initial>, run<BeginStep>, run<Transition>, run<Observation>};
   for (int particle = 0; particle < count; ++particle) {
-    Stream stream = {{0, (u32)particle, (u32)stage, (u32)filter}, 1};
-    weights[particle] = stages[stage](states[particle], constants, tables, inputs, stream);
+    Context<real> context = {{{0, (u32)particle, (u32)stage, (u32)filter}, 1}};
+    weights[particle] = stages[stage](states[particle], constants, tables, inputs, context);
   }
 }
 """
@@ -62,17 +63,18 @@ def run_stage(program, name, state, *, varied=None, noise=None, y=(), **inputs):
     inputs = {"t": 0, "dt": 1} | inputs
     stage, constants = program.stages[name], program.constants({k: np.array([v]) for k, v in (varied or {}).items()})
     arrays = [
-        np.full((1, 1), y[each.position] if each.kind == "y" else inputs[each.kind], float)
+        np.full((1, 1), inputs[each.kind], float) if each.kind != "y" else np.array([[y]], float)[..., each.columns]
         for each in stage.step_inputs
     ]
     values = evaluate.prepare(program, name, constants, arrays, np.dtype(float))
-    state, noise = np.array(state, float)[:, None], noise and np.array(noise, float)[:, None]
-    given = state.copy()
-    moved, weight = evaluate.apply(program, name, values, 0, list(state), [np.random.default_rng(0)], noise)
-    assert np.array_equal(state, given)
+    particles, noise = np.array(state, float).T[None], noise and np.array(noise, float)[:, None]
+    blocks = evaluate.blocks_of(program, particles)
+    moved, weight, _ = evaluate.apply(program, name, values, 0, blocks, [np.random.default_rng(0)], noise)
+    assert np.array_equal(evaluate.store(blocks, np.empty_like(particles))[0].T, state)
     if weight is not None and stage.observes:
         weight = weight + values.shared_log_weight
-    return np.array(moved)[:, 0], weight if weight is None else np.broadcast_to(weight, state[0].shape)[0]
+    moved = evaluate.store(moved, np.empty_like(particles))[0].T
+    return moved, weight if weight is None else np.broadcast_to(weight, particles.shape[:2])[0]
 
 
 def model_code(program, dtype):
@@ -84,15 +86,20 @@ class Built:
 
     def __init__(self, program, dtype):
         self.program, self.library = program, host_library(model_code(program, dtype) + _HARNESS)
+        self.tables = packed_tables(program, dtype, model_source(program, dtype))
 
     def run(self, name, states, constants, value_of):
-        """Moves the (B, P, D) states in place, and returns their log-weights. `value_of(each)` is a number or (B,)."""
+        """Moves the (B, P, D) states in place, and returns their log-weights.
+
+        `value_of(each)` is a number or (B,); for a wide input, it broadcasts to (B, size).
+        """
         stage, weights = self.program.stages[name], np.zeros(states.shape[:2])
-        inputs = np.zeros((len(states), len(stage.step_inputs)))
-        for column, each in enumerate(stage.step_inputs):
-            inputs[:, column] = value_of(each)
+        inputs = [np.zeros((len(states), each.size)) for each in stage.step_inputs]
+        for rows, each in zip(inputs, stage.step_inputs, strict=True):
+            rows[:, 0 if each.size == 1 else slice(None)] = value_of(each)
         for which, own in enumerate(np.broadcast_to(constants, (len(states), constants.shape[1]))):
-            arrays = states[which], weights[which], own, self.program.tables, inputs[which]
+            addresses = np.array([rows[which].ctypes.data for rows in inputs], np.uintp)
+            arrays = states[which], weights[which], own, self.tables, addresses
             pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
             self.library.run_stage(list(self.program.stages).index(name), which, states.shape[1], *pointers)
         return weights

@@ -121,7 +121,6 @@ def test_a_list_of_vectors_may_be_routes_or_groups():
         "(x[0] * self.long)[:, None] @ self.long[None]",
         "np.diag(x, 6000)",
         "np.concatenate([x[0] * self.long] * 6000)",
-        "np.searchsorted(self.long, x[0] * self.long)",
         "k = np.zeros_like(x, int, shape=6000); counts[k[:, None], k]",
         "k = np.zeros(6000, int); counts[k[:, None], k]",
         "x[0] + np.broadcast_to(1.0, N)",

@@ -111,7 +111,7 @@ def counts_its_calls(self, x, step):
 
 IN_FUNCTIONS = [
     (branches, "np.where"),
-    (loops, "fixed length"),
+    (loops, "cupf.loop"),
     (fills_floats, "np.zeros_like"),
     (fills_a_slice, "np.zeros_like"),
     (adds_in_place, r"a = a \+ x"),
@@ -217,9 +217,9 @@ def test_shows_the_line_and_the_remedy(transition, remedy):
         ({"max_dt": np.nan}, "positive"),
         ({"initial": lambda self, step: {}}, "empty"),
         ({"initial": lambda self, step: {"a": {"b": 1}}}, "another dict"),
-        ({"initial": lambda self, step: np.zeros(257)}, "a state may hold 256"),
+        ({"initial": lambda self, step: np.zeros(4097)}, "a state may hold 4,096"),
         ({"initial": lambda self, step: Normal(np.zeros(10**7), 1)}, "at most"),
-        ({"observation": lambda self, x, step: Normal(x[0], np.ones(1025))}, "an observation 1,024"),
+        ({"observation": lambda self, x, step: Normal(x[0], np.ones(16385))}, "an observation 16,384"),
         ({"varied": (("table", (3,)),)}, "never read 'table'"),
         ({"proposal": lambda self, x, y, step: x}, "density of `proposal`"),
         ({"proposal": lambda self, x, y, step: Normal(x, 1), "max_dt": 0.5}, "substeps"),

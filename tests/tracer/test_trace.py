@@ -144,7 +144,7 @@ def test_a_dict_state_with_accumulators_angles_and_a_flag():
     )
     drawn, weight = run_stage(program, "observation", state)
     assert weight is None and drawn[[4, 6]].tolist() == [[0, 0, 0], [-1, 2, 2]]
-    features = evaluate.features(program, list(state))
+    features = [each.ravel() for each in evaluate.features(program, evaluate.blocks_of(program, state.T[None]))]
     assert np.array_equal(features, [np.cos(state[0]), *state[1:], np.sin(state[0])])
 
 
@@ -217,7 +217,7 @@ def test_what_the_model_reads_is_known():
 
     program = trace_filter(Own(), Signature(SCALAR.observed, (("rain", (3,)), ("sun", ()))))
     assert (program.reads_dt, program.inputs_read) == (False, {"rain"})
-    assert program.stages["transition"].step_inputs == (("covariate", "rain", 1),)
+    assert program.stages["transition"].step_inputs == (("covariate", "rain", 1, 1),)
     assert trace_filter(Drift(), SCALAR).reads_dt
 
 

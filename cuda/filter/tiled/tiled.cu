@@ -2,9 +2,8 @@
 // In a step each tile is gathered from its ancestors, moved, weighed and written in one pass. The team then has
 // one barrier, and every block scans the segments for itself, which is quicker than waiting for one that does.
 #include "filter/tiled/ancestors.cuh"
-#include "filter/propagate.cuh"
-#include "filter/record.cuh"
 #include "filter/tiled/team.cuh"
+#include "filter/tiled/wide.cuh"
 
 struct Shared {
   u64 ends[1 + RESIDUAL][MOST_PARTS];
@@ -15,6 +14,7 @@ struct Shared {
   RealConstants constants;
   WarpMoments moments;
   LikelihoodSums likelihood;
+  WideStorage wide;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch must ask for all of the shared memory");
 
@@ -98,9 +98,14 @@ struct TeamFilter {
       __syncthreads();
     }
     if (k >= 0) {
-      if (warp_uniform(where.index(0) - lane_index() < where.particles))
-        propagate(args, shared.constants, tile, where, k, step);
-      store_staged(tile, where, args.state.particles[k & 1] + where.row() * STATES, shared.staging);
+      if constexpr (WIDE) {
+        propagate_rows(args, shared.constants, shared.wide, tile, where, k, step, ancestors[0], particles_after(k - 1),
+                       args.state.particles[k & 1]);
+      } else {
+        if (warp_uniform(where.index(0) - lane_index() < where.particles))
+          propagate(args, shared.constants, tile, where, k, step);
+        store_staged(tile, where, args.state.particles[k & 1] + where.row() * STATES, shared.staging);
+      }
       if (HISTORY || RESIDUAL ||
           (!ADVANCE && (k + 1 == args.span.steps || args.sizes.resample_at < (real)where.particles)))
         store_each(where, args.state.log_weights[k & 1] + where.row(), [&](int i) { return tile.log_weights[i]; });
@@ -109,9 +114,13 @@ struct TeamFilter {
     const TileScan scan = weigh(tile, shared.scan_storage, shared.moments);
     if (!RESIDUAL) levels.write_cdf(index, scan);
     levels.write_sum(index, scan);
-    pool_warp_moments(shared.moments, scan, [&](int column, real value) {
-      levels.tile_moments()[(i64)column * args.sizes.tiles + index] = value;
-    });
+    if constexpr (WIDE && N_MOMENTS > 0) {
+      row_moments(args, shared.wide, where, scan, particles_after(k), levels.tile_moments() + index, args.sizes.tiles);
+    } else {
+      pool_warp_moments(shared.moments, scan, [&](int column, real value) {
+        levels.tile_moments()[(i64)column * args.sizes.tiles + index] = value;
+      });
+    }
   }
 
   __device__ __forceinline__ void step_all(int k, Step step) {
@@ -120,7 +129,7 @@ struct TeamFilter {
     const auto pool_segment = [&](int segment, int first, int n) {
       scan_tiles(levels, segment, first, n);
       const auto write = [&](int column, real value) {
-        levels.segment_moments()[column * args.sizes.segments + segment] = value;
+        levels.segment_moments()[(i64)column * args.sizes.segments + segment] = value;
       };
       pool_part_moments(levels.tile_moments() + first, args.sizes.tiles, levels.tile_ends() + first, n, warp_index(),
                         WARPS, write);
@@ -174,6 +183,9 @@ struct TeamFilter {
       if (failed) load_tile(tile, tile_index(index), particles_after(0), args.state.log_weights_in);
       else gather(tile, tile_index(index), 0, 0, step, ancestors);
       store_advanced(args, tile, tile_index(index), failed, args.state.particles[1]);
+      if constexpr (WIDE)
+        copy_rows(tile_index(index), failed ? tile_index(index).index(0) : ancestors[0], particles_after(0),
+                  args.state.particles[1]);
       __syncthreads();
     });
   }

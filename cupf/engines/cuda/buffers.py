@@ -112,7 +112,7 @@ def _joined(arrays: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _follows(array: np.ndarray, last: np.ndarray) -> bool:
-    alike = (array.shape, array.strides, array.dtype) == (last.shape, last.strides, last.dtype)
+    alike = array.ndim == 2 and (array.shape, array.strides, array.dtype) == (last.shape, last.strides, last.dtype)
     return alike and array.base is last.base is not None and array.ctypes.data == last.ctypes.data + last.itemsize
 
 
@@ -131,14 +131,21 @@ class Upload:
             )
 
         offsets = BufferLayout(specs).addresses(0)
-        columns = (entry for k, array in enumerate(arrays) for entry in _columns(array, specs[k][1], offsets[k]))
-        entries = []
+        entries, which, column = list[dict[str, Any]](), 0, 0  # an array may hold the columns of several inputs
         for name, stage in program.stages.items():
             for each in stage.step_inputs:
-                entry = next(columns) if name in span.step_inputs else {}  # a stage that does not run reads nothing
-                if entry is None:
-                    entry = dict(in_given_y=True, offset=each.position * y.itemsize, filter_stride=_filter_stride(y))
-                entries.append(entry)
+                if name not in span.step_inputs:  # a stage that does not run reads nothing
+                    entries.append({})
+                    continue
+                if (array := arrays[which]) is None:
+                    entries.append(
+                        dict(in_given_y=True, offset=each.position * y.itemsize, filter_stride=_filter_stride(y))
+                    )
+                else:
+                    entries.append(_step_input(array, specs[which][1], offsets[which], column))
+                column += each.size
+                if array is None or column == math.prod(array.shape[2:]):
+                    which, column = which + 1, 0
         struct = struct_type(ARGUMENTS_FILE, "StepInput")
         self.table = np.frombuffer(b"".join(bytes(struct(**entry)) for entry in entries), np.uint8)
         self.layout = BufferLayout(specs | {"step_inputs": raw_bytes(self.table.size)})
@@ -149,13 +156,10 @@ class Upload:
         set_fields(span, upload=at, **named, **self._fields)
 
 
-def _columns(array: np.ndarray | None, dtype: np.dtype, offset: int) -> list[Any]:
-    """The fields of a `StepInput` for each column of an array that is packed at `offset`; None for no array."""
-    if array is None:
-        return [None]
-    count = math.prod(array.shape[2:])
-    fields = {"value_bytes": dtype.itemsize, "filter_stride": _filter_stride(array), "row_stride": count}
-    return [fields | {"offset": offset + column * dtype.itemsize} for column in range(count)]
+def _step_input(array: np.ndarray, dtype: np.dtype, offset: int, column: int) -> dict[str, Any]:
+    """The fields of a `StepInput`, for a column of an array that is packed at `offset`."""
+    strides = {"filter_stride": _filter_stride(array), "row_stride": math.prod(array.shape[2:])}
+    return {"value_bytes": dtype.itemsize, "offset": offset + column * dtype.itemsize, **strides}
 
 
 def _filter_stride(rows: Any) -> int:

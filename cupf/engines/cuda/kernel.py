@@ -9,8 +9,8 @@ from cupf.device.cuda import device_info
 from cupf.device.launch import by_value, ceil_div, set_fields, struct_type
 from cupf.device.sources import compile_kernel
 from cupf.engines.base import Settings
-from cupf.engines.codegen import real_type
-from cupf.engines.cuda.tuning import choose_config, choose_teams, filter_source
+from cupf.engines.codegen import packed_tables, real_type
+from cupf.engines.cuda.tuning import choose_config, choose_teams, chosen_source, filter_source
 from cupf.ir.program import Program
 
 ARGUMENTS_FILE = "filter/arguments.cuh"  # it lists and explains their fields
@@ -49,7 +49,7 @@ class FilterKernel:
         code = filter_source(program, settings, config, advance)
         self._function = compile_kernel(code, "filter", device, info.cooperative and not config.resident)
         self._function.max_dynamic_shared_size_bytes = config.shared_bytes
-        self._tables = cupy.asarray(program.tables)
+        self._tables = cupy.asarray(packed_tables(program, settings.dtype, chosen_source(program, settings.dtype)))
         cupy.cuda.get_current_stream().synchronize()  # launches may come on other streams
         self._teams, self._team_blocks = settings.n_filters, 1
         if not config.resident:
@@ -71,6 +71,9 @@ class FilterKernel:
             "tile_moments": tiles * moments,
         }
         sizes["cdf"] = self._teams * 2 * config.tiles * config.threads * config.items * real
+        if config.lanes > 1 and not config.staged:
+            warps = self._grid[0] * config.threads // config.lanes
+            sizes["workspaces"] = warps * chosen_source(self.program, self.settings.dtype).workspace_bytes
         if config.segment_tiles > 1:
             sizes |= {
                 "segment_sums": segments * 4 * real,

@@ -9,6 +9,7 @@ from cupf.engines import base
 from cupf.engines.base import FLOAT64, INT64, FilterState, Given, Span, StepResults
 from cupf.engines.cuda.buffers import Allocator, BufferLayout, BufferPair, Upload, raw_bytes, values_of
 from cupf.engines.cuda.kernel import FilterKernel
+from cupf.engines.cuda.stop import Stop
 from cupf.engines.cuda.sub_batches import SubBatches
 from cupf.engines.cuda.tuning import step_table_bytes
 
@@ -46,7 +47,8 @@ class SpanLaunch(_Launch):
     def __init__(self, kernel: FilterKernel, allocator: Allocator, span: Span, values: list[np.ndarray]) -> None:
         program, settings, self._steps = kernel.program, kernel.settings, len(span.substeps) - 1
         upload, self._results = Upload(program, span, values), _results_layout(kernel, self._steps)
-        super().__init__(kernel, allocator, span, upload, {"results": self._results.size})
+        super().__init__(kernel, allocator, span, upload, {"results": self._results.size, "stop": 4})
+        self._stop = Stop(self._arguments, self._at["stop"]) if program.has_loops else None
         self._history = base.history_specs(settings, program.n_states, self._steps)
         self._upload = BufferPair(upload.layout, self._at["upload"])
         self._upload.views[-1][...] = upload.table
@@ -57,6 +59,7 @@ class SpanLaunch(_Launch):
         self._next: list[Any] = []  # a single step takes what the next one is to write, while it waits
         # A kernel can write only to page-locked memory, and counting dropped particles across the bus would be slow.
         writable = self._host_buffer is not None and self._host_buffer.page_locked and not settings.drop_nan
+        writable = writable and not program.has_loops
         self._direct = writable and self._single_step and self._results.size <= _DIRECT_BYTES and not self._streams
         results_at = self._host_buffer.address if self._host_buffer and self._direct else self._at["results"]
         set_fields(self._arguments.results, **self._results.addresses(results_at))
@@ -128,14 +131,18 @@ class SpanLaunch(_Launch):
         for view, value in zip(self._upload.views, values):  # noqa: B905  (the keyword costs as much as a copy)
             view[...] = value
         self._upload.copy_up(stream.ptr)
-        self._kernel.launch(self._arguments, stream)
+        if self._stop:
+            self._stop.launch_and_wait(self._kernel, stream)
+        else:
+            self._kernel.launch(self._arguments, stream)
         if not self._direct:
             download.copy_down(stream.ptr)
 
 
 def _results_layout(kernel: FilterKernel, steps: int) -> BufferLayout:
     """An array for each field of the kernel's `Results` that it writes."""
-    specs, filters = base.result_specs(kernel.settings, kernel.program.n_features, steps), (kernel.settings.n_filters,)
+    program, filters = kernel.program, (kernel.settings.n_filters,)
+    specs = base.result_specs(kernel.settings, program.n_features, steps, program.may_not_finish)
     if "dropped" in specs:
         specs["dropped"] = specs["dropped"][0], np.dtype(np.int32)
     return BufferLayout(specs | {"running_log_likelihood": (filters, FLOAT64), "steps_done": (filters, INT64)})

@@ -28,8 +28,9 @@ class SubBatches:
     def __init__(self, kernel: FilterKernel, arguments: Arguments, n_bytes: int) -> None:
         n_filters, multiprocessors = kernel.settings.n_filters, device_info(kernel.device).multiprocessors
         count = min(_MOST_SUB_BATCHES, n_filters // (2 * multiprocessors), n_bytes // _SUB_BATCH_BYTES)
-        # Launches of the tiled kernel would share their scratch.
-        self.streams = _streams(kernel.device)[:count] if count > 1 and kernel.config.resident else []
+        # Launches of the tiled kernel would share their scratch, and a model with loops must be able to stop.
+        splits = count > 1 and kernel.config.resident and not kernel.program.has_loops
+        self.streams = _streams(kernel.device)[:count] if splits else []
         self._kernel, self._arguments, self._filters = kernel, arguments, even_slices(n_filters, len(self.streams))
 
     def start(self, values: list[np.ndarray], upload: BufferPair, download: BufferPair, current: Any) -> None:

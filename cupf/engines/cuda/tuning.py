@@ -7,14 +7,19 @@ import numpy as np
 from cupf.device.cuda import DeviceInfo
 from cupf.device.launch import ceil_div, power_of_two
 from cupf.device.sources import source
+from cupf.engines import costs
 from cupf.engines.base import Settings
-from cupf.engines.codegen import model_source
+from cupf.engines.codegen import ModelSource, model_source
 from cupf.ir.program import Program
 
 _MOST_PARTS = 1024  # segments in a filter, and tiles in a segment: what a warp searches in two rounds
 _MOST_STAGED = 100_000  # bytes of shared memory, past which fewer blocks would fit a multiprocessor
 _REGISTERS = 1 << 16  # of a multiprocessor
 _STEP_BYTES = 16  # of a `Step` in step_values.cuh, with its padding
+_WARP = 32
+# A thread holds a state of this many values well, and of the second number at all. Its arrays may take the third.
+_ROOMY_STATES, _MOST_STATES, _MOST_OWN_VALUES = 64, 256, 1024
+_WASTE = 2.5  # how many times the instructions it is worth to keep a state out of the registers
 
 
 @dataclass(frozen=True)
@@ -30,25 +35,45 @@ class LaunchConfig:
     n_moments: int  # values that are summed over the particles
     tiles: int
     segment_tiles: int  # tiles in a segment
-    staged: bool = False  # whether states are written through shared memory
+    staged: bool = False  # whether states are written through shared memory; or with lanes, worked on there
+    lanes: int = 1  # threads that share a particle
 
     @property
     def segments(self) -> int:
         return ceil_div(self.tiles, self.segment_tiles)
 
 
+def choose_lanes(program: Program, dtype: np.dtype) -> int:
+    """A thread to a particle, unless that would not hold it. Then a warp shares the work on its arrays."""
+    if program.n_states > _MOST_STATES or model_source(program, dtype).own_values > _MOST_OWN_VALUES:
+        return _WARP
+    if program.n_states <= _ROOMY_STATES:
+        return 1
+    bodies = [stage.body for name, stage in program.stages.items() if name != "initial"]
+    alone, shared = (sum(sum(costs.counts(body, lanes)) for body in bodies) for lanes in (1, _WARP))
+    return _WARP if shared <= _WASTE * alone else 1
+
+
+def chosen_source(program: Program, dtype: np.dtype) -> ModelSource:
+    return model_source(program, dtype, choose_lanes(program, dtype))
+
+
 def choose_config(program: Program, settings: Settings, shared_limit: int) -> LaunchConfig:
     features, n_particles = program.n_features, settings.n_particles
     n_moments = (0, features, 2 * features, features + features * (features + 1) // 2)[settings.moments]
-    threads, items, registers = _resident_block(program, settings.dtype, n_particles)
-    most_threads = power_of_two(threads)
-    shared = _shared_bytes(program, settings, True, most_threads, items, n_moments)
-    if most_threads * registers <= _REGISTERS and shared <= shared_limit:
-        return LaunchConfig(True, most_threads, threads, items, registers, shared, n_moments, 1, 1)
-
-    items, registers = _thread_load(program, settings.dtype)
-    threads = 128 if n_particles <= 512 * 128 * min(items, 4) else 256  # small tiles use more multiprocessors
-    shared = _shared_bytes(program, settings, False, threads, items, n_moments)
+    lanes = choose_lanes(program, settings.dtype)
+    if lanes == 1:
+        threads, items, registers = _resident_block(program, settings.dtype, n_particles)
+        most_threads = power_of_two(threads)
+        shared = _shared_bytes(program, settings, True, most_threads, items, n_moments)
+        if most_threads * registers <= _REGISTERS and shared <= shared_limit:
+            return LaunchConfig(True, most_threads, threads, items, registers, shared, n_moments, 1, 1)
+        items, registers = _thread_load(program, settings.dtype)
+        threads = 128 if n_particles <= 512 * 128 * min(items, 4) else 256  # small tiles use more multiprocessors
+    else:
+        items, registers = 1, 64 if settings.dtype == np.float32 else 128
+        threads = 128 if n_particles <= 128 * _MOST_PARTS**2 else 256
+    shared = _shared_bytes(program, settings, False, threads, items, n_moments if lanes == 1 else _WARP)
     if shared > shared_limit:
         raise ValueError(
             f"This model's {program.lowered.n_real_constants:,} constants and {n_moments:,} moments need {shared:,} "
@@ -63,10 +88,12 @@ def choose_config(program: Program, settings: Settings, shared_limit: int) -> La
     tiles = ceil_div(n_particles, threads * items)
     state_bytes = program.n_states * settings.dtype.itemsize
     staging = threads * (state_bytes + 16)
-    staged = state_bytes not in (4, 8, 16) and shared + staging <= min(shared_limit, _MOST_STAGED)
+    if lanes > 1:
+        staging = threads // lanes * model_source(program, settings.dtype, lanes).workspace_bytes
+    staged = (lanes > 1 or state_bytes not in (4, 8, 16)) and shared + staging <= min(shared_limit, _MOST_STAGED)
     shared += staging * staged
     return LaunchConfig(
-        False, threads, threads, items, registers, shared, n_moments, tiles, ceil_div(tiles, _MOST_PARTS), staged
+        False, threads, threads, items, registers, shared, n_moments, tiles, ceil_div(tiles, _MOST_PARTS), staged, lanes
     )
 
 
@@ -77,7 +104,7 @@ def _resident_block(program: Program, dtype: np.dtype, n_particles: int) -> tupl
     if items == 8 and n_particles <= (128 if program.n_states <= 2 else 512):
         items, registers = 4, 64
     # If the model is short, staying in one block is worth crowding the registers.
-    roomy = program.n_states * dtype.itemsize <= 128 and _operations(program) <= 500 and not program.has_samplers
+    roomy = program.n_states * dtype.itemsize <= 128 and _operations(program) <= 500 and not _is_long(program, dtype)
     if items == 1 and roomy and n_particles * registers > _REGISTERS:
         items = 2
     return ceil_div(n_particles, 32 * items) * 32, items, registers
@@ -88,11 +115,16 @@ def _thread_load(program: Program, dtype: np.dtype) -> tuple[int, int]:
     state_bytes, single = program.n_states * dtype.itemsize, dtype.itemsize == 4
     if state_bytes > 128:
         return 1, 256 if state_bytes > 192 else 128
-    if program.has_samplers or _operations(program) > 1500:
+    if _is_long(program, dtype) or _operations(program) > 1500:
         return 1, 64 if single and state_bytes <= 32 else 128
     if single and state_bytes <= 16 and _operations(program) <= 200:
         return 8, 128
     return 4 if state_bytes <= 32 else 2 if state_bytes <= 64 else 1, 128
+
+
+def _is_long(program: Program, dtype: np.dtype) -> bool:
+    """Whether a particle's code has loops, so that a thread gains nothing by holding several."""
+    return program.has_samplers or model_source(program, dtype).has_loops
 
 
 def _operations(program: Program) -> int:
@@ -110,12 +142,12 @@ def _shared_bytes(
         values += tile * (program.n_states + (0 if scatter_words else cdfs))
     else:
         values += cdfs * _MOST_PARTS * 8 // settings.dtype.itemsize
-    return values * settings.dtype.itemsize + 4 * tile * scatter_words + 64 * warps + 320
+    return values * settings.dtype.itemsize + 4 * tile * scatter_words + 64 * warps + 320 + 48 * (not resident)
 
 
 def step_table_bytes(program: Program, settings: Settings, steps: int, substeps: int) -> int:
     """Of one filter's `StepTable`."""
-    each = model_source(program, settings.dtype).step_value_bytes
+    each = chosen_source(program, settings.dtype).step_value_bytes
     per_step = _STEP_BYTES + each["observation"] + each["begin_step"]
     return each["initial"] + steps * per_step + substeps * each["transition"]
 
@@ -136,7 +168,7 @@ def filter_source(program: Program, settings: Settings, config: LaunchConfig, ad
     }
     lines = [f"constexpr {name} = {int(value)};" for name, value in options.items()]
     lines.append(f"constexpr Scheme SCHEME = Scheme::{settings.resampling.upper()};")
-    generated = {"model.cuh": model_source(program, settings.dtype).code, "options.cuh": "\n".join(lines)}
+    generated = {"model.cuh": chosen_source(program, settings.dtype).code, "options.cuh": "\n".join(lines)}
     return source("filter/resident.cu" if config.resident else "filter/tiled/tiled.cu", generated)
 
 

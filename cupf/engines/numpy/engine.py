@@ -11,6 +11,7 @@ from cupf.device.memory import require_memory
 from cupf.engines import base
 from cupf.engines.base import FilterState, Given, Settings, Span, StepInputs, StepResults
 from cupf.engines.numpy import evaluate, resampling
+from cupf.engines.numpy.instructions import peak_values
 from cupf.engines.numpy.random import Generators, new_streams
 from cupf.engines.numpy.weights import Weights
 from cupf.ir.program import Program
@@ -18,11 +19,11 @@ from cupf.ir.program import Program
 _GROUP_PARTICLES = 1 << 15  # small filters run together, as many as stay in the cache
 _GROUP_FILTERS = 256
 _SPAN_MOVES = 1 << 24  # values of the state moved in one span: a second's work or less
+_MOVE_OPERATIONS = 64  # a model with more than this many for each value of its state has shorter spans
 _HISTORY_SPAN_MOVES = 1 << 20  # so that a span's history is still in the cache when its quantiles are taken
 _SPAN_SUBSTEPS = 1 << 11
 _SPAN_STEP_VALUES = 1 << 23  # held at once, while those of a group's span are worked out
 
-Columns = list[np.ndarray]  # a (B, P) array for each value of the state
 StageValues = dict[str, evaluate.StepValues]
 
 
@@ -34,19 +35,26 @@ class NumpyEngine:
         n_filters, n_particles = settings.n_filters, settings.n_particles
         stages = program.stages.values()
         # What a filter's step holds at its fullest: for all its particles together, and for each.
-        self._step_values = sum(evaluate.peak_arrays(s.setup, [k for k, _ in s.step_values]) for s in stages) + 1
-        arrays = max(s.n_normals + s.n_uniforms + evaluate.peak_arrays(s.body, s.outputs, own=True) for s in stages)
-        most = min(_GROUP_PARTICLES // n_particles, _SPAN_STEP_VALUES // self._step_values, _GROUP_FILTERS, n_filters)
+        self._step_values = sum(peak_values(s.setup, [k for k, _ in s.step_values]) for s in stages) + 1
+        held = [
+            (s.n_normals + s.n_uniforms + peak_values(s.body, s.outputs, own=True), evaluate.chunk_of(s))
+            for s in stages
+        ]
+        together = min(_GROUP_PARTICLES, *(chunk for _, chunk in held))
+        most = min(together // n_particles, _SPAN_STEP_VALUES // self._step_values, _GROUP_FILTERS, n_filters)
+        self._moves = max(program.n_states, sum(stage.size for stage in stages) // _MOVE_OPERATIONS)
         self._group = max(most, 1)
         # Two states of the batch, and two of a group with the arrays that moving, weighing and resampling it take.
         each = base.count_bytes(base.state_specs(settings, program.n_states)) // n_filters
-        working = max(48, 24 + arrays * settings.dtype.itemsize) * n_particles
+        values = max(count * min(chunk, n_particles) for count, chunk in held)
+        working = max(48 * n_particles, 24 * n_particles + values * settings.dtype.itemsize)
+        working += each * (max(program.blocks.values()) > 1)
         n_bytes = n_filters * (2 * each + 100) + self._group * (2 * each + working)
         require_memory(n_bytes, *settings.too_large)
         self._generators = Generators(self._group)
 
     def longest_span(self, substeps: int) -> int:
-        values = self.settings.n_filters * self.settings.n_particles * self.program.n_states
+        values = self.settings.n_filters * self.settings.n_particles * self._moves
         moves = _HISTORY_SPAN_MOVES if self.settings.history else _SPAN_MOVES
         rows = min(moves // values, _SPAN_SUBSTEPS, _SPAN_STEP_VALUES // (self._group * self._step_values))
         return max(rows // substeps, 1)
@@ -76,11 +84,11 @@ class NumpyEngine:
         moved, equal = np.empty_like(particles), np.empty_like(log_weights)
         for filters, step_values in self._groups(self._with_observation(span, y), constants):
             group = _Group(self, step_values, filters, particles, streams)
-            normals = None if noise is None else _columns(noise[filters])
+            normals = None if noise is None else np.ascontiguousarray(np.moveaxis(noise[filters], -1, 0))
             weights, lost = group.move_and_weigh(log_weights[filters], span, 0, False, normals)
             usable = weights.alive & (self.settings.drop_nan | (lost == 0))
             group.resample(weights, usable, None if uniforms is None else uniforms[filters])
-            np.stack(group.columns, axis=-1, out=moved[filters])
+            evaluate.store(group.blocks, moved[filters])
             equal[filters] = np.where(usable, -math.log(self.settings.n_particles), np.nan)[:, None]
         return moved, equal
 
@@ -112,7 +120,7 @@ class NumpyEngine:
         for name, arrays in span.step_inputs.items():
             rows = span.substeps[-1] if name == "transition" else 1
             step_inputs[name] = [
-                y[:, each.position, None].repeat(rows, axis=1) if each.kind == "y" else array
+                y[:, None, each.columns].repeat(rows, axis=1) if each.kind == "y" else array
                 for each, array in zip(self.program.stages[name].step_inputs, arrays, strict=True)
             ]
         return step_inputs
@@ -126,7 +134,8 @@ class _Group:
     ) -> None:
         self.program, self.settings, self.step_values = engine.program, engine.settings, step_values
         self.generators = engine._generators.at(streams[filters])
-        self.columns = _columns(particles[filters])
+        self.blocks = evaluate.blocks_of(self.program, particles[filters])
+        self.unfinished = np.zeros(len(self.generators), np.int64)
 
     def filter(self, state: FilterState, span: Span, starting: bool, results: StepResults) -> None:
         """Fills `results`, and overwrites `state` with the last step's."""
@@ -150,7 +159,9 @@ class _Group:
             results.increments[:, step] = increments
             self._record(results, step, weights, ancestors, ~before.alive)
         results.least_ess[:] = np.fmin.reduce(results.ess, axis=1, initial=count)
-        np.stack(self.columns, axis=-1, out=state.particles)
+        if results.unfinished is not None:
+            results.unfinished[:] = self.unfinished
+        evaluate.store(self.blocks, state.particles)
         state.log_weights[:] = weights.logs
 
     def resample(self, weights: Weights, due: np.ndarray, uniforms: np.ndarray | None = None) -> np.ndarray:
@@ -166,11 +177,14 @@ class _Group:
         else:
             return np.arange(count if self.settings.history else 0)
         flat = ancestors if n_filters == 1 else ancestors + np.arange(0, n_filters * count, count)[:, None]
-        self.columns = [x.take(flat) for x in self.columns]
+        self.blocks = {
+            at: x.take(flat) if x.ndim == 2 else x.reshape(len(x), -1).take(flat, axis=1)
+            for at, x in self.blocks.items()
+        }
         return ancestors
 
     def move_and_weigh(
-        self, log_weights: np.ndarray, span: Span, step: int, starting: bool, noise: Columns | None = None
+        self, log_weights: np.ndarray, span: Span, step: int, starting: bool, noise: np.ndarray | None = None
     ) -> tuple[Weights, np.ndarray]:
         """The new weights, and how many living particles of each filter met a NaN."""
         logs = self._apply("initial", 0, log_weights) if starting else log_weights
@@ -178,20 +192,22 @@ class _Group:
         for row in range(span.substeps[step], span.substeps[step + 1]):
             logs = self._apply("transition", row, logs, noise)
         moved, logs = logs, self._apply("observation", step, logs)
-        if logs.max() < np.inf and not any(math.isnan(x.max()) for x in self.columns):
+        if logs.max() < np.inf and not any(math.isnan(x.max()) for x in self.blocks.values()):
             return Weights(logs), np.zeros(len(logs), np.int64)
         broken = ~(logs < np.inf)
-        for x in self.columns:
-            broken |= np.isnan(x)
+        for x in self.blocks.values():
+            broken |= np.isnan(x) if x.ndim == 2 else np.isnan(x).any(axis=0)
         lost = broken & (log_weights != -np.inf) & (moved != -np.inf)
         return Weights(np.where(broken, -np.inf, logs)), lost.sum(axis=1)
 
-    def _apply(self, stage: str, row: int, logs: np.ndarray, noise: Columns | None = None) -> np.ndarray:
-        moved, added = evaluate.apply(
-            self.program, stage, self.step_values[stage], row, self.columns, self.generators, noise
+    def _apply(self, stage: str, row: int, logs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+        moved, added, unfinished = evaluate.apply(
+            self.program, stage, self.step_values[stage], row, self.blocks, self.generators, noise
         )
+        if unfinished is not None:
+            self.unfinished = np.maximum(self.unfinished, np.where(logs > -np.inf, unfinished, 0).max(axis=1))
         # NumPy may round differently on other strides, and the strides must not depend on where a span began.
-        self.columns = [np.ascontiguousarray(x) for x in moved]
+        self.blocks = {at: np.ascontiguousarray(x) for at, x in moved.items()}
         return logs if added is None else np.add(logs, added, dtype=logs.dtype)
 
     def _is_due(self, weights: Weights) -> np.ndarray:
@@ -211,9 +227,9 @@ class _Group:
         results.resampled[:, step] = self._is_due(weights)
         if results.mean is not None:
             variance = None if results.variance is None else results.variance[:, step]
-            weights.moments(evaluate.features(self.program, self.columns), results.mean[:, step], variance)
+            weights.moments(evaluate.features(self.program, self.blocks), results.mean[:, step], variance)
         if results.particles is not None:
-            np.stack(self.columns, axis=-1, out=results.particles[:, step])
+            evaluate.store(self.blocks, results.particles[:, step])
             results.log_weights[:, step] = weights.normalised_logs()
             results.ancestors[:, step] = ancestors
             if not weights.alive.all():
@@ -224,7 +240,3 @@ class _Group:
 
 def _rows(array: np.ndarray, filters: slice) -> np.ndarray:
     return array if len(array) == 1 else array[filters]
-
-
-def _columns(array: np.ndarray) -> Columns:
-    return [np.ascontiguousarray(array[..., k]) for k in range(array.shape[-1])]

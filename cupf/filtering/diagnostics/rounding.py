@@ -18,7 +18,7 @@ _FILTERS, _PARTICLES = 64, 16  # that are drawn from `initial`
 _LOOKED_AT = 4096  # particles of the last step, and at least one of each filter
 _STEPS = 16  # with huge increments
 _NARROW = 2**-16  # of a cloud's spread over its size: about a hundred steps of float32
-_CONTINUOUS = ("normal", "uniform", "log_gamma", "von_mises")
+_CONTINUOUS = ("normal", "uniform", "next_normal", "next_uniform", "log_gamma", "von_mises")
 _WHOLE = ("binomial", "poisson", "floor", "ceil", "trunc", "rint", "floor_divide")
 
 
@@ -39,9 +39,11 @@ class RoundingCheck:
         count = min(max(map(len, arrays)), _FILTERS)
         constants, *inputs = (each[np.linspace(0, len(each) - 1, count).astype(int)] for each in arrays)
         values = evaluate.prepare(program, "initial", constants, inputs, np.float32)
-        blank = [np.zeros((count, _PARTICLES), np.float32)] * program.n_states
-        drawn, _ = evaluate.apply(program, "initial", values, 0, blank, [np.random.default_rng(0)] * count)
-        states = np.stack(drawn[:size], axis=-1)
+        states = np.zeros((count, _PARTICLES, program.n_states), np.float32)
+        blank, generators = evaluate.blocks_of(program, states), [np.random.default_rng(0)] * count
+        states = evaluate.store(evaluate.apply(program, "initial", values, 0, blank, generators).state, states)[
+            ..., :size
+        ]
         with np.errstate(all="ignore"):
             suspect = states.std(axis=1, keepdims=True, dtype=np.float64) < _NARROW * np.abs(states)
         suspect[..., _noiseless(program.stages["initial"], size)] = True
@@ -94,4 +96,5 @@ def _noiseless(stage: Stage, size: int) -> list[int]:
     for node in stage.body:
         passes_on = node.op not in _WHOLE and node.kind != BOOLEAN
         noisy.append(node.op in _CONTINUOUS or (passes_on and any(noisy[arg] for arg in node.args)))
-    return [position for position, index in stage.writes if position < size and not noisy[index]]
+    quiet = [(first, stage.body[index].size) for first, index in stage.writes if first < size and not noisy[index]]
+    return [position for first, count in quiet for position in range(first, first + count)]

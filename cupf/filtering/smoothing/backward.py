@@ -38,10 +38,12 @@ class Density:
         certain and the others had no chance to, so they all get 0.
         """
         shape = before.shape[:3]
-        pairs = (before, np.broadcast_to(after[:, None], before.shape))
-        state = [np.ascontiguousarray(x[..., k]).reshape(shape[0], -1) for x in pairs for k in range(x.shape[3])]
-        _, logs = evaluate.apply(self._program, "transition", self._step_values, self._substeps[step], state, [])
-        logs = np.broadcast_to(0.0 if logs is None else logs, state[0].shape).reshape(shape)
+        pairs = np.concatenate((before, np.broadcast_to(after[:, None], before.shape)), axis=-1)
+        state = evaluate.blocks_of(self._program, pairs.reshape(shape[0], -1, pairs.shape[-1]))
+        logs = evaluate.apply(
+            self._program, "transition", self._step_values, self._substeps[step], state, []
+        ).log_weight
+        logs = np.broadcast_to(0.0 if logs is None else logs, state[0].shape[-2:]).reshape(shape)
         finite = np.isfinite(logs)
         logs = np.where(finite & finite[:, :1], logs, -np.inf)
         return np.fmax(np.exp(logs - logs.max(axis=1, keepdims=True)), 0)  # NaN counts as 0

@@ -26,6 +26,7 @@ from cupf.seeds import FILTERING, SMOOTHING
 from cupf.tracer import trace_transition_density
 
 _GROUP_CANDIDATES, _GROUP_PARTICLES = 1 << 17, 1 << 24  # of the filters that go back together
+_GROUP_VALUES = 1 << 22  # in the states of those candidates
 _MOST_CANDIDATES = 1 << 16
 
 
@@ -98,7 +99,8 @@ class Smoother:
     def _walk_back(self, history: DeviceHistory, density: Program | None, series: Series) -> Iterator[tuple]:
         """A few filters at a time: their slice, and what `walk_back` gives for each step."""
         settings, key = self._options.settings, seeds.key(self._seed, *SMOOTHING)
-        by_candidates = _GROUP_CANDIDATES // (self._n_paths * self._n_choices(density))
+        candidates = min(_GROUP_CANDIDATES, _GROUP_VALUES // history.particles.shape[-1])
+        by_candidates = candidates // (self._n_paths * self._n_choices(density))
         group = max(min(by_candidates, _GROUP_PARTICLES // settings.n_particles, MOST_FILTERS), 1)
         for start in range(0, settings.n_filters, group):
             filters, transition = slice(start, min(start + group, settings.n_filters)), None

@@ -33,7 +33,7 @@ class _Device(contextlib.nullcontext):
 
 
 class _Stream:
-    ptr = 0
+    ptr, done = 0, True
 
     def synchronize(self):
         pass

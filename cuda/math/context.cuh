@@ -1,0 +1,43 @@
+// What a model's stage is given beside its values, and how it draws in a loop. Plain C++.
+#pragma once
+#include "math/random.cuh"
+
+template <class T>
+struct Context {
+  Stream stream;             // the particle's; lanes that share a particle all take the same draws from it
+  Stream lane_stream;        // the lane's own, for the values of an array that it takes its turn at
+  const volatile int* stop;  // the host sets it on Ctrl-C; it may be null
+  T unfinished;              // a stage sets it to the rounds of a loop that ran out before its condition held
+
+  __device__ __forceinline__ bool is_stopped() const { return stop && *stop; }
+};
+
+// Gives normals and uniforms one at a time, and uses every word of a call of Philox.
+template <class T>
+struct Dealer {
+  static constexpr int PER_CALL = sizeof(Words) / sizeof(T);
+
+  template <Draw KIND>
+  struct Hand {
+    T values[PER_CALL] = {};
+    int left = 0;
+
+    // The values move down, since an index that is known only at run time would take them out of the registers.
+    __device__ __forceinline__ T next(Stream& stream) {
+      if (left == 0) fill<KIND, PER_CALL>(stream, values), left = PER_CALL;
+      const T value = values[0];
+#pragma unroll
+      for (int k = 1; k < PER_CALL; ++k) values[k - 1] = values[k];
+      --left;
+      return value;
+    }
+  };
+
+  Stream& stream;
+  Hand<Draw::NORMAL> normals;
+  Hand<Draw::UNIFORM> uniforms;
+
+  __device__ __forceinline__ explicit Dealer(Stream& stream) : stream(stream) {}
+  __device__ __forceinline__ T next_normal() { return normals.next(stream); }
+  __device__ __forceinline__ T next_uniform() { return uniforms.next(stream); }
+};

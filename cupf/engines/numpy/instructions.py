@@ -1,0 +1,121 @@
+"""A stage's body as calls of NumPy, one for each node, on all the particles at once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cupf.ir.graph import BOOLEAN, DOUBLE, OUTSIDE, Node
+from cupf.ir.interpreter import function_of
+from cupf.ir.loops import Loop, bodies_of, last_uses, loop_at
+from cupf.ir.operations import MATRIX_OPERATIONS, OPERATIONS, SAMPLERS
+
+
+class Instruction(NamedTuple):
+    result: int
+    function: Any  # for a loop, a _LoopBody
+    args: tuple[int, ...]
+    freed: list[int]
+    spare: int | None  # an argument whose array may take the result
+    draws: bool
+    axis: tuple[int, ...]  # the first of a wide result
+
+
+class _LoopBody(NamedTuple):
+    loop: Loop
+    instructions: list[Instruction]
+    dtype: np.dtype
+
+
+def dtype_of(node: Node, dtype: np.dtype) -> np.dtype:
+    return np.dtype({BOOLEAN: bool, DOUBLE: np.float64}.get(node.kind, dtype))
+
+
+def instructions_of(body: Sequence[Node], outputs: list[int], tables: np.ndarray, dtype: np.dtype) -> list[Instruction]:
+    # A ufunc's result is a new array. Any other function may hand back one of its arguments.
+    fresh = [node.op in OPERATIONS and isinstance(OPERATIONS[node.op].function, np.ufunc) for node in body]
+    shared = {arg for node, is_ufunc in zip(body, fresh, strict=True) if not is_ufunc for arg in node.args}
+    bodies, freed = bodies_of(body), last_uses(body, outputs)
+    real_tables = tables.astype(dtype, copy=False) if any(node.op == "look_up" for node in body) else tables
+
+    def instruction(index: int) -> Instruction:
+        node = body[index]
+        function: Any
+        if node.op == "loop":
+            function = _LoopBody(loop_at(body, index), within(node.args[0]), dtype)
+        elif node.op in SAMPLERS:
+            function = SAMPLERS[node.op].function
+        else:
+            function = function_of(node, tables if node.kind == DOUBLE else real_tables, dtype_of(node, dtype))
+        spares = (arg for arg in freed[index] if fresh[arg] and arg not in shared and body[arg].kind == node.kind)
+        spare, axis = next(spares, None) if fresh[index] else None, (node.size,) * (node.size > 1)
+        return Instruction(index, function, node.args, freed[index], spare, node.op in SAMPLERS, axis)
+
+    def within(scope: int) -> list[Instruction]:
+        return [instruction(index) for index in bodies[scope] if body[index].args]
+
+    return within(OUTSIDE)
+
+
+def run(
+    instructions: list[Instruction], values: list[Any], shape: tuple[int, ...], generators: Any, going: Any = None
+) -> None:
+    """Fills in `values`, which holds the leaves'. In a loop that may stop, `going` marks the particles still in it."""
+    for result, function, args, freed, spare, draws, axis in instructions:
+        if type(function) is _LoopBody:
+            values[result] = _run_loop(function, values, shape, generators, going)
+        elif draws:
+            values[result] = _sample(
+                function, generators, [np.broadcast_to(values[k], axis + shape) for k in args], going
+            )
+        elif spare is not None and values[spare].shape == axis + shape:
+            values[result] = function(*[values[arg] for arg in args], out=values[spare])
+        else:
+            values[result] = function(*[values[arg] for arg in args])
+        for index in freed:
+            values[index] = None
+
+
+def _run_loop(body: _LoopBody, values: list[Any], shape: tuple[int, ...], generators: Any, going: Any) -> list[Any]:
+    loop = body.loop
+    carry = [values[index] for index in loop.first]
+    for k in range(loop.rounds):
+        if loop.stops:
+            going = np.broadcast_to(~carry[0] if going is None else going & ~carry[0], shape)
+            if not going.any():
+                break
+        values[loop.counter] = body.dtype.type(k)
+        for index, value in zip(loop.carried, carry, strict=True):
+            values[index] = value
+        run(body.instructions, values, shape, generators, going)
+        moved = [values[index] for index in loop.following]
+        some_stopped = loop.stops and not going.all()
+        carry = [np.where(going, *pair) for pair in zip(moved, carry, strict=True)] if some_stopped else moved
+    return carry
+
+
+def _sample(sampler: Callable[..., Any], generators: Any, arguments: list[np.ndarray], going: Any) -> np.ndarray:
+    """A particle that has left a loop draws no more, so a filter's stream does not depend on how long others go on."""
+    drawn = []
+    for which, generator in enumerate(generators):
+        own = [each[..., which, :] for each in arguments]
+        if going is None or going[which].all():
+            drawn.append(sampler(generator, *own))
+        else:
+            some = sampler(generator, *(each[..., going[which]] for each in own))
+            drawn.append(np.zeros(own[0].shape, some.dtype))
+            drawn[-1][..., going[which]] = some
+    return drawn[0][..., None, :] if len(drawn) == 1 else np.stack(drawn, axis=-2)
+
+
+def peak_values(nodes: Sequence[Node], kept: Sequence[int], own: bool = False) -> int:
+    """The most values that evaluating the nodes holds at once, for a particle or a step. `own` counts no leaves."""
+    # A matrix's entries are views of it, so it is counted as held to the end. Working it out takes a few copies.
+    sizes = [node.size * (node.op not in ("element", "numbers") and bool(node.args or not own)) for node in nodes]
+    held = peak = 0
+    for node, size, freed in zip(nodes, sizes, last_uses(nodes, kept), strict=True):
+        entries = len(node.args) * (node.op in MATRIX_OPERATIONS)
+        held += size + entries
+        peak = max(peak, held + 3 * (entries + size - bool(size)))
+        held -= sum(sizes[index] for index in freed)
+    return peak
