@@ -1,4 +1,12 @@
-"""The exact values by which the benchmarks check a filter, and that the check can tell a wrong one."""
+"""The benchmarks' checks can tell a wrong filter from a right one, and the wide models' rows run at tiny sizes."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,6 +15,12 @@ from support.kalman import kalman_filter
 import cupf
 from benchmarks import exact, models
 from benchmarks.cases import Case
+from benchmarks.wide import models as wide_models
+from benchmarks.wide import rows as wide
+from benchmarks.wide.numpy_peer import RobotFilter
+from benchmarks.wide.worker import Worker
+
+WIDE = {row.label.removeprefix("wide-"): row for row in wide.ROWS}
 
 
 def test_the_linear_value_is_the_kalman_filters():
@@ -29,3 +43,67 @@ def test_the_check_passes_a_filter_and_fails_one_that_never_resamples(name):
     case.check(log_likelihoods(1), "cupf")
     with pytest.raises(AssertionError, match="off by"):
         case.check(log_likelihoods(0), "cupf")
+
+
+def tiny_table(*arguments):
+    command = [sys.executable, "-m", "benchmarks.filter", "--tiny", *arguments]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    header, *rows = (line[2:-2].split(" | ") for line in done.stdout.splitlines() if line.startswith("| "))
+    assert header == wide.HEADER
+    return rows
+
+
+def test_wide_rows_without_a_peer():
+    robot, few, many = tiny_table("wide-robot-30", "wide-groups-64", "--no-peer")
+    assert float(robot[3]) > 0 and robot[4:] == ["", "", "4× JAX"]
+    assert float(many[5].removesuffix("×")) == pytest.approx(float(many[3]) / float(few[3]), rel=0.01, abs=0.01)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
+def test_wide_rows_beside_jax():
+    rows = tiny_table("wide-robot-360", "wide-lorenz-40")
+    assert len(rows) == 2 and all(float(row[4]) > 0 and row[5] for row in rows)
+
+
+def test_a_wide_row_that_fails_leaves_the_next():
+    row, faults = WIDE["numpy-float32"].tiny(), []
+    broken, sound = wide.table([replace(row, label="broken", peer=None, limit=1, particles=0), row], True, faults)
+    assert broken[3] == "" and broken[-1].endswith("failed")
+    assert float(sound[3]) > 0 and float(sound[4]) > 0 and sound[5]
+    assert len(faults) == 1 and faults[0].startswith("broken failed: cupf: ValueError")
+
+
+@pytest.mark.parametrize(("job", "patience", "why"), [(time.sleep, 0.1, "no answer"), (os._exit, 60, "died")])
+def test_a_worker_that_hangs_or_dies_is_given_up(job, patience, why):
+    worker = Worker(job, 100, environment={}, patience=patience)
+    assert worker.next() is None and worker.next() is None and why in worker.failure
+
+
+@pytest.mark.parametrize(
+    ("name", "found", "first_target", "ratio", "target"),
+    [
+        ("robot-360", (2.9, 0.1, 0.18), "3 s", "1.80×", "1.7× JAX"),
+        ("robot-360", (3.1, 0.1, 0.16), "3 s, missed", "1.60×", "1.7× JAX, missed"),
+        ("robot-360", (2.9, 0.1, 0.18, "the answers differ"), "3 s", "", "1.7× JAX, failed"),
+        ("numpy-float64", (9.0, 7.9, 4.0), "", "0.51×", "0.5× NumPy"),
+        ("numpy-float64", (9.0, 8.2, 4.0), "", "0.49×", "0.5× NumPy, missed"),
+        ("groups-16", (1.0, 1.39), "4 s", "", "1.40 ms"),
+        ("groups-16", (1.0, 1.41), "4 s", "", "1.40 ms, missed"),
+        ("groups-64", (1.0, 9.8), "5 s", "4.90×", "At most 5× the row above"),
+        ("groups-64", (1.0, 10.2), "5 s", "5.10×", "At most 5× the row above, missed"),
+    ],
+)
+def test_a_wide_row_says_which_targets_it_misses(name, found, first_target, ratio, target):
+    cells = wide.cells(WIDE[name], wide.Measured(*found), base_step=2.0)
+    assert (cells[2], cells[5], cells[6]) == (first_target, ratio, target)
+
+
+def test_the_wide_check_passes_the_peer_and_fails_one_of_another_model(monkeypatch):
+    row = replace(WIDE["numpy-float32"], width=30, particles=2000)
+    _, _, log_likelihood, _ = wide.ours(row)
+    peer = RobotFilter(row.y, row.particles, row.dtype)
+    assert not wide.disagreement(row, log_likelihood, {"right": peer()})
+    assert wide.disagreement(row, log_likelihood, {"right": peer(), "lost": np.nan})
+    monkeypatch.setattr(wide_models, "STRAY", 1.05 * wide_models.STRAY)
+    assert "(wrong)" in wide.disagreement(row, log_likelihood, {"wrong": peer()})
