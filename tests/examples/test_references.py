@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cupf
-from examples import cholera, measles, terrain
+from examples import cholera, measles, robot, terrain
 
 # From bootstrap filters written in plain NumPy: the log-likelihood, its standard error, and the parameters.
 CONSETT = {
@@ -49,3 +49,18 @@ def test_the_vehicle_is_found(device, dtype):
     positions, spreads = terrain.locate(heights, log[:40], seed=1, device=device, dtype=dtype)
     assert heights.shape == (2000, 2000) and spreads[0] > 500
     assert np.linalg.norm(positions[-1] - truth[39]) < 3 * spreads[-1] < 25
+
+
+def test_a_scan_ends_at_the_nearest_walls():
+    ranges = robot.scan(robot.floor_plan(), np.array([16.0, 5.0, np.pi / 2]), np.radians([0, 90, 180, 270]))
+    np.testing.assert_allclose(ranges, [8.8 - 5, 16 - 15.8, 5 - 2.2, 17.8 - 16], atol=robot.CELL)
+
+
+def test_the_robot_finds_itself_from_anywhere(device, dtype):
+    walls, bearings = robot.floor_plan(), np.radians(np.arange(0, 360, 10))
+    scans, odometry, truth = robot.make_drive(walls, bearings)
+    options = {"seed": 1, "device": device, "dtype": dtype}
+    poses, spreads, _ = robot.locate(robot.robot_on(walls, bearings), scans, odometry, 10_000, **options)
+    assert spreads[0] > 4
+    assert np.linalg.norm(poses[15:, :2] - truth[15:, :2], axis=1).max() < spreads[15:].max() < 0.4
+    assert np.cos(poses[15:, 2] - truth[15:, 2]).min() > np.cos(0.15)

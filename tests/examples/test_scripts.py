@@ -79,3 +79,16 @@ def test_example(name, pattern, expected, within, run, tmp_path):
     done = run(name)
     assert abs(float(printed(done, pattern)) - expected) < within
     assert_plot_saved(done, tmp_path)
+
+
+def test_robot(run, tmp_path):
+    done = run("robot", "--particles", "10000", "--scans", "15")
+    assert float(printed(done, r"is (\S+) m off")) < float(printed(done, r"spread of (\S+) m")) < 0.3
+    assert_plot_saved(done, tmp_path)
+
+
+def test_age_groups(run, tmp_path):
+    done = run("age_groups", "--particles", "500")
+    assert float(printed(done, r"by (\S+)% on average")) < 12
+    assert 70 < float(printed(done, r"hold (\S+)%")) < 97
+    assert_plot_saved(done, tmp_path)
