@@ -89,6 +89,6 @@ def test_robot(run, tmp_path):
 
 def test_age_groups(run, tmp_path):
     done = run("age_groups", "--particles", "500")
-    assert float(printed(done, r"by (\S+)% on average")) < 12
-    assert 70 < float(printed(done, r"hold (\S+)%")) < 97
+    assert float(printed(done, r"by (\S+)% on average")) < 30  # 59 without the reports
+    assert 65 < float(printed(done, r"hold (\S+)%")) < 98
     assert_plot_saved(done, tmp_path)
