@@ -41,8 +41,9 @@ class Returned:
         """In the order of `layout`, which it must match."""
         if _by_name(self.layout) != _by_name(layout):
             raise ModelError(
-                f"The method returned {self.layout.beside(layout)}, but `initial` returned {layout.beside(self.layout)}. "
-                "A state keeps its shape and its keys: return every value, changed or not."
+                f"The method returned {self.layout.beside(layout)}, but `initial` returned "
+                f"{layout.beside(self.layout)}. A state keeps its shape and its keys: return every value, changed "
+                "or not."
             )
         parts = dict(zip(_by_name(self.layout), self.parts, strict=True))
         self.parts, self.layout = [parts[name] for name in _by_name(layout)], layout

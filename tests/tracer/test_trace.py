@@ -144,7 +144,7 @@ def test_a_dict_state_with_accumulators_angles_and_a_flag():
     )
     drawn, weight = run_stage(program, "observation", state)
     assert weight is None and drawn[[4, 6]].tolist() == [[0, 0, 0], [-1, 2, 2]]
-    features = [each.ravel() for each in evaluate.features(program, evaluate.blocks_of(program, state.T[None]))]
+    features = [each.ravel() for each in evaluate.features(program, evaluate.blocks_of(program, state.T[None] * 1.0))]
     assert np.array_equal(features, [np.cos(state[0]), *state[1:], np.sin(state[0])])
 
 
