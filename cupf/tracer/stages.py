@@ -40,7 +40,7 @@ def begin_step(recorder: Recorder) -> None:
         zeroed[list(_accumulators(recorder))] = True
         for shape, part in zip(layout.shapes, layout.slices, strict=True):
             if is_wide(*shape) and zeroed[part].any():
-                values = each(where, step_input("keeps") | ~zeroed[part], state[part], 0)
+                values = each(where, np.logical_or(step_input("keeps"), ~zeroed[part]), state[part], 0)
                 write(stage, Layout((shape,)), list(values), part.start)
             else:
                 for position in (part.start + np.flatnonzero(zeroed[part])).tolist():
