@@ -9,6 +9,7 @@ import cupy
 import numpy as np
 from support.kalman import draw_observations, random_system
 from support.models import OUTBREAK_CASES, OUTBREAK_INPUTS, WALK_Y, BoxedWalk, Outbreak, Walk
+from support.wide import Ring, Wanderer
 
 import cupf
 
@@ -41,6 +42,17 @@ def counts_and_failures():
     for particles in (1, 5003):
         run_twice(Outbreak(), particles, OUTBREAK_CASES[:3], OUTBREAK_INPUTS, dtype="float32")
         run_twice(BoxedWalk(), particles, [0.0, 50.0], dtype="float32")
+
+
+def wide_models():
+    warnings.simplefilter("ignore")
+    # A thread to a particle; a warp, with its workspace in shared memory; and with it in global memory.
+    for states, dtype, record in ((20, "float32", "cov"), (301, "float32", "cov"), (2001, "float64", "var")):
+        pf = run_twice(Ring(states, angles=(1,)), 131, Ring(states).series(2), dtype=dtype, record=(record, "history"))
+        particles = normals((2, 131, states), dtype)
+        pf.advance(particles, normals((2, 131), dtype), Ring(states).series(2), noise=particles)
+    for width in (20, 301):
+        run_twice(Wanderer(width), 131, np.zeros((2, width)), dtype="float32", on_nan="drop")
 
 
 def many_tiles():
@@ -100,7 +112,7 @@ PARTS = {
     "stratified": functools.partial(scheme, "stratified", "float64", 4),
     "multinomial": functools.partial(scheme, "multinomial", "float32", 4),
     "residual": functools.partial(scheme, "residual", "float64", 3),
-    **{part.__name__: part for part in (counts_and_failures, many_tiles, sub_batches_and_steps)},
+    **{part.__name__: part for part in (counts_and_failures, wide_models, many_tiles, sub_batches_and_steps)},
     **{part.__name__: part for part in (reductions, products, fields)},
 }
 

@@ -85,16 +85,15 @@ struct TileIndex {
 
 // Gathers the particles at `indices` into the tile.
 __device__ __forceinline__ void load_states(Tile& tile, const real* particles, const int (&indices)[ITEMS]) {
-  if (WIDE) return;
 #pragma unroll
-  for (int i = 0; i < ITEMS; ++i) load_state(tile.x[i], (const StateVector*)particles + (u64)(u32)indices[i] * VECTORS);
+  for (int i = 0; i < ITEMS; ++i)
+    if (!WIDE) load_state(tile.x[i], (const StateVector*)particles + (u64)(u32)indices[i] * VECTORS);
 }
 
 __device__ __forceinline__ void store_states(const Tile& tile, TileIndex where, real* particles) {
-  if (WIDE) return;
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i)
-    if (where.holds(i))
+    if (!WIDE && where.holds(i))
       store_state(tile.x[i], (StateVector*)particles + (i64)where.index(0) * VECTORS + i * 32 * VECTORS);
 }
 

@@ -12,8 +12,31 @@ __device__ __forceinline__ T minimum(T a, T b) { return a < b || a != a ? a : b;
 template <class T>
 __device__ __forceinline__ T maximum(T a, T b) { return a > b || a != a ? a : b; }
 
+#if __CUDA_ARCH__ >= 800
+__device__ __forceinline__ float minimum(float a, float b) {
+  asm("min.ftz.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ __forceinline__ float maximum(float a, float b) {
+  asm("max.ftz.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
 template <class T>
 __device__ __forceinline__ T sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x == 0 ? T(0) : x; }
+
+// a / b, for a loop in which b stays the same, so that the compiler works out its reciprocal once. One correction
+// gives the quotient that division does (Markstein 1990), without its branch. A huge b is scaled down first.
+__device__ __forceinline__ float divide_by_same(float a, float b) {
+  const float scale = fabsf(b) > 0x1p100f ? 0x1p-64f : 1.0f, reciprocal = 1 / (b * scale);
+  const float rough = a * scale * reciprocal;
+  const float corrected = fmaf(fmaf(-rough, b * scale, a * scale), reciprocal, rough);
+  return fabsf(corrected) > 0 ? corrected : rough;  // it has lost the sign of a zero, and made NaN of an infinity
+}
+
+__device__ __forceinline__ double divide_by_same(double a, double b) { return a / b; }
 
 template <class T>
 __device__ __forceinline__ T power(T base, T exponent) {
@@ -97,7 +120,7 @@ __device__ __forceinline__ bool is_index(T index, long long size) {
 // The same, for a size that a float holds exactly.
 template <class T>
 __device__ __forceinline__ bool is_small_index(T index, int size) {
-  return (unsigned)(int)index < (unsigned)size && (T)(int)index == index;
+  return ((unsigned)(int)index < (unsigned)size) & ((T)(int)index == index);
 }
 
 template <class T>

@@ -32,4 +32,4 @@ def checked_position(axes: Axes, indices: list[str], counters: list[str | None])
         if counter is None:
             checks.append(f"operations::{'is_small_index' if size <= _SMALL_TABLE else 'is_index'}({index}, {size})")
         terms.append(f"({whole}){counter or index} * {stride}")
-    return " && ".join(checks) or "true", terms
+    return " & ".join(checks) or "true", terms

@@ -142,6 +142,8 @@ class Statements:
             return f"{self._dealer}.{node.op}()"
         if node.op in SAMPLERS:
             return call(SAMPLERS[node.op].spelling, [f"{self._dealer}.stream", *args])
+        if node.op == "divide" and node.size > self._nodes[node.args[1]].size:
+            return call("operations::divide_by_same", args)
         if node.op in ("sin", "cos") and node.size > 1 and node.args in self._paired:
             return self._sine_and_cosine(node, args[0])
         return args[0] if node.op == "fill" else call(OPERATIONS[node.op].spelling, args)
