@@ -138,7 +138,7 @@ def test_wide_inputs_and_varied_attributes_reach_each_filter(make):
 
     gains, flow, push, y = np.random.default_rng(3).normal(size=(4, 2, 3, 70))
     inputs = {"flow": cupf.Interpolated([0, 1, 3], cupf.PerFilter(flow)), "push": cupf.PerFilter(push)}
-    result = make(Driven(), 5, vary={"gains": gains[:, 0]}).run(cupf.PerFilter(y), times=[1, 2, 3], inputs=inputs)
+    result = make(Driven(), 5, t0=0, vary={"gains": gains[:, 0]}).run(cupf.PerFilter(y), times=[1, 2, 3], inputs=inputs)
     flows = np.apply_along_axis(lambda column: np.interp(np.arange(6) / 2, [0, 1, 3], column), 1, flow)
     x = np.cumsum(gains[:, :1] * flows / 2 + push.repeat(2, axis=1)[..., ::-1], axis=1)[:, 1::2]
     assert_close(result.mean, x, atol=1e-12)
