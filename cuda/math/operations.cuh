@@ -27,13 +27,20 @@ __device__ __forceinline__ float maximum(float a, float b) {
 template <class T>
 __device__ __forceinline__ T sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x == 0 ? T(0) : x; }
 
-// a / b, for a loop in which b stays the same, so that the compiler works out its reciprocal once. One correction
-// gives the quotient that division does (Markstein 1990), without its branch. A huge b is scaled down first.
+// A step of Newton's method loses the sign of a zero, and makes NaN of an infinity. Those were right before it.
+__device__ __forceinline__ float unless_spoilt(float refined, float rough) { return fabsf(refined) > 0 ? refined : rough; }
+
+// a / b, for a loop in which b stays the same, so that the compiler works out its reciprocal once. These are the steps
+// of the device's own division (Markstein 1990), without its branch. A huge b is scaled down first.
 __device__ __forceinline__ float divide_by_same(float a, float b) {
-  const float scale = fabsf(b) > 0x1p100f ? 0x1p-64f : 1.0f, reciprocal = 1 / (b * scale);
-  const float rough = a * scale * reciprocal;
-  const float corrected = fmaf(fmaf(-rough, b * scale, a * scale), reciprocal, rough);
-  return fabsf(corrected) > 0 ? corrected : rough;  // it has lost the sign of a zero, and made NaN of an infinity
+#ifdef __CUDA_ARCH__
+  const float scale = fabsf(b) > 0x1p100f ? 0x1p-64f : 1.0f, divisor = b * scale, guess = __fdividef(1, divisor);
+  const float reciprocal = unless_spoilt(fmaf(guess, fmaf(guess, -divisor, 1), guess), guess);
+  const float dividend = a * scale, rough = dividend * reciprocal;
+  return unless_spoilt(fmaf(fmaf(-rough, divisor, dividend), reciprocal, rough), rough);
+#else
+  return a / b;
+#endif
 }
 
 __device__ __forceinline__ double divide_by_same(double a, double b) { return a / b; }

@@ -68,6 +68,7 @@ class ModelSource(NamedTuple):
     own_values: int  # the most that a stage keeps in arrays, beside the state
     workspace_bytes: int  # for the state and those arrays, where lanes share a particle
     has_loops: bool  # that are not unrolled, in what a particle does at every step
+    indexes_memory: bool  # whether one of them reads the particle's own arrays
 
 
 _SOURCES: weakref.WeakKeyDictionary[Program, dict[tuple, ModelSource]] = weakref.WeakKeyDictionary()
@@ -101,7 +102,7 @@ class _Writer:
         self._program, self._dtype, self._lanes, self._spelling = program, dtype, lanes, Spelling()
         self._bytes = {"bool": 1, "real": dtype.itemsize, "double": 8}
         self._step_value_bytes: dict[str, int] = {}
-        self._own_values, self._has_loops = 0, False
+        self._own_values, self._has_loops, self._indexes_memory = 0, False, False
         self._workspace_bytes = self._state_bytes = _aligned(program.n_states * dtype.itemsize) * (lanes > 1)
 
     def source(self) -> ModelSource:
@@ -120,8 +121,9 @@ class _Writer:
             stages="\n".join(stages),
             feature=self._block(self._feature(), 2),
         )
+        loops = self._has_loops, self._indexes_memory
         return ModelSource(
-            code, self._step_value_bytes, self._spelling.table, self._own_values, self._workspace_bytes, self._has_loops
+            code, self._step_value_bytes, self._spelling.table, self._own_values, self._workspace_bytes, *loops
         )
 
     def _feature(self) -> list[str]:
@@ -165,6 +167,7 @@ class _Writer:
         body.lines += [f"context.unfinished = v{index};" for index in (stage.unfinished,) if index is not None]
         body.lines.append("return 0;" if stage.weight is None else f"return v{stage.weight};")
         self._has_loops |= body.has_loops and name != "initial"
+        self._indexes_memory |= body.indexes_memory and name != "initial"
         return _STAGE.format(
             name=name.title().replace("_", ""),
             step_inputs=len(stage.step_inputs),

@@ -15,6 +15,7 @@ import numpy as np
 from cupf.engines import costs
 from cupf.engines.expressions import call, checked_position, literal, type_of
 from cupf.engines.indices import NO_LOOP, Index, Spelling
+from cupf.engines.interleaving import can_interleave, interleaved
 from cupf.engines.placement import ARRAYS, stored_nodes
 from cupf.ir.arrays import from_positions
 from cupf.ir.graph import OUTSIDE, PARTICLE, Node
@@ -52,6 +53,7 @@ class Statements:
         self.lines: list[str] = []
         self.arrays: dict[str, Array] = {}  # for the caller to declare; their names begin with `prefix`
         self.has_loops = False  # that are not unrolled
+        self.indexes_memory = False  # whether one of them reads the particle's arrays, which no registers can then hold
         self._nodes, self._leaf, self._spelling, self._lanes, self._prefix = nodes, leaf, spelling, lanes, prefix
         self._stored, self._bodies = stored_nodes(nodes, outputs), bodies_of(nodes)
         self._paired = {node.args for node in nodes if node.op == "sin"} & {n.args for n in nodes if n.op == "cos"}
@@ -157,12 +159,9 @@ class Statements:
 
     def _look_up(self, node: Node, at: Index) -> str:
         (start, axes), indices = node.detail, node.args[node.op == "take" :]
-        fits = [
-            self._nodes[k].op == "counter" and self._nodes[k].detail <= size
-            for k, (size, _) in zip(indices, axes, strict=True)
-        ]
-        counters = [f"k{index}" if each else None for index, each in zip(indices, fits, strict=True)]
-        valid, terms = checked_position(axes, [self._value(index, at) for index in indices], counters)
+        valid, terms = checked_position(
+            self._nodes, axes, {index: self._value(index, at) for index in indices}, indices
+        )
         if isinstance(start, bytes):
             start = self._spelling.of(at._replace(positions=from_positions(start)[at.positions]))
         position = " + ".join([str(start), *terms])
@@ -246,12 +245,16 @@ class Statements:
         unrolled = self._lanes == 1 and self._reads_own and (count * self._work <= room or self._work == 1)
         self._budget -= unrolled * (not outer.variables) * count * (self._work - 1)
         self.has_loops |= not unrolled
+        self.indexes_memory |= self._reads_own and not unrolled
         times, step = "" if unrolled else "4" if self._work <= _SHORT_ROUND else "1", self._lanes if spread else 1
         if spread:  # all lanes count the same turns, so that the compiler knows how many there are
             guard = [f"if ({variable} >= {count}) break;"] * (count % step > 0)
             self.lines[start:start] = [f"const int {variable} = {variable}_turn + lane_index();", *guard]
             variable += "_turn"
-        self._enclose(start, times, f"for (int {variable} = 0; {variable} < {count}; {variable} += {step})")
+        if times == "4" and not spread and can_interleave(self.lines[start:]):
+            self.lines[start:] = interleaved(variable, count, self.lines[start:])
+        else:
+            self._enclose(start, times, f"for (int {variable} = 0; {variable} < {count}; {variable} += {step})")
         self._work, self._reads_own = work + count * self._work, reads_own or self._reads_own
 
     def _enclose(self, start: int, unrolled: str, head: str) -> None:

@@ -71,7 +71,7 @@ def choose_config(program: Program, settings: Settings, shared_limit: int) -> La
         items, registers = _thread_load(program, settings.dtype)
         threads = 128 if n_particles <= 512 * 128 * min(items, 4) else 256  # small tiles use more multiprocessors
     else:
-        items, registers = 1, 64 if settings.dtype == np.float32 else 128
+        items, registers = 1, 80 if settings.dtype == np.float32 else 128
         threads = 128 if n_particles <= 128 * _MOST_PARTS**2 else 256
     shared = _shared_bytes(program, settings, False, threads, items, n_moments if lanes == 1 else _WARP)
     if shared > shared_limit:
@@ -90,7 +90,9 @@ def choose_config(program: Program, settings: Settings, shared_limit: int) -> La
     staging = threads * (state_bytes + 16)
     if lanes > 1:
         staging = threads // lanes * model_source(program, settings.dtype, lanes).workspace_bytes
-    staged = (lanes > 1 or state_bytes not in (4, 8, 16)) and shared + staging <= min(shared_limit, _MOST_STAGED)
+    # A state that is indexed in memory needs the cache, which shared memory would take from.
+    gains = lanes > 1 or (state_bytes not in (4, 8, 16) and not model_source(program, settings.dtype).indexes_memory)
+    staged = gains and shared + staging <= min(shared_limit, _MOST_STAGED)
     shared += staging * staged
     return LaunchConfig(
         False, threads, threads, items, registers, shared, n_moments, tiles, ceil_div(tiles, _MOST_PARTS), staged, lanes
@@ -113,6 +115,11 @@ def _resident_block(program: Program, dtype: np.dtype, n_particles: int) -> tupl
 def _thread_load(program: Program, dtype: np.dtype) -> tuple[int, int]:
     """The most particles that a thread should hold, and its registers. They share its shuffles and calls of Philox."""
     state_bytes, single = program.n_states * dtype.itemsize, dtype.itemsize == 4
+    code = model_source(program, dtype)
+    if code.indexes_memory:  # more registers would not hold the state, and more warps hide the waits for it
+        return 1, 64 if single else 128
+    if code.has_loops and single and state_bytes <= 32 and not program.has_samplers:
+        return 1, 80  # for the rounds that are taken together
     if state_bytes > 128:
         return 1, 256 if state_bytes > 192 else 128
     if _is_long(program, dtype) or _operations(program) > 1500:

@@ -59,3 +59,26 @@ def test_float32_weights_are_within_two_ulps():
     allowed = 2.5 * np.spacing(np.abs(exact).astype(np.float32)) + np.array([[0], [2.0**-22], [0]])
     assert (np.abs(got - exact) <= allowed).all()
     assert got[:2, 0].tolist() == [1, 0]
+
+
+DIVISION_PROBE = (
+    source("math/operations.cuh")
+    + """
+__device__ void element(i64, double* row) { row[0] = operations::divide_by_same((float)row[0], (float)row[1]); }
+"""
+)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@np.errstate(all="ignore")
+def test_division_in_a_loop_gives_numpys_quotient(build):
+    rng, special = np.random.default_rng(0), [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -3, 3e38, 0.05, 1e-30]
+    pairs = [rng.normal(size=(2, 200_000)) * 2.0 ** rng.integers(-126, 127, (2, 200_000))]
+    pairs += [np.reshape(np.meshgrid(special, special), (2, -1)), [np.arange(50_000) * 0.05, np.full(50_000, 0.05)]]
+    a, b = np.hstack(pairs).astype(np.float32)
+    got, exact, tiny = each_row(build, DIVISION_PROBE, a, b)[0], a / b, np.finfo(np.float32).tiny
+    flushed = np.any([(each != 0) & (np.abs(each) < 2 * tiny) for each in (a, b, exact)], axis=0)
+    near = ~flushed & (np.abs(a) < 2.0**-100)  # the remainder is flushed to zero
+    np.testing.assert_allclose(got[near], exact[near], rtol=2.0**-22)
+    np.testing.assert_array_equal(got[~flushed & ~near], exact[~flushed & ~near])
+    assert (np.signbit(got) == np.signbit(exact))[~np.isnan(exact) & ~flushed].all()

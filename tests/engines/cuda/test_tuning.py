@@ -9,6 +9,7 @@ import pytest
 from support.device.compilers import ARCHITECTURES, nvrtc
 from support.kalman import random_system
 from support.models import GuidedWalk, Outbreak, Walk
+from support.wide import Ring, Wanderer
 
 from benchmarks import models
 from cupf.device.cuda import DeviceInfo
@@ -44,6 +45,9 @@ KERNELS = {
         Settings(1, 2**19, FLOAT32, "systematic", 0.5, 2, False, False),
     ),
     "many states": (lambda: linear(20), Settings(1, 200, FLOAT64, "systematic", 0.5, 2, False, False)),
+    "loops in a thread": (lambda: traced(Wanderer(20), (20,)), Settings(1, 500, FLOAT32, moments=2)),
+    "loops in a warp": (lambda: traced(Wanderer(301), (301,)), Settings(1, 500, FLOAT32, "residual", moments=3)),
+    "widest advance": (lambda: traced(Ring(4096), (2048,)), Settings(1, 2**19, FLOAT64)),
 }
 
 
