@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import weakref
 from collections.abc import Iterator
@@ -44,17 +45,20 @@ class Trace(Graph):
 
     @contextlib.contextmanager
     def in_loop(self, rounds: int) -> Iterator[int]:
-        """Gives the counter of a new loop."""
+        """Gives the counter of a new loop. Within it, `unfinished` is that of one round."""
         counter = self.append(
             Node("counter", () if self.counter == OUTSIDE else (self.counter,), PARTICLE, REAL, rounds)
         )
         self._open[counter] = []
+        earlier, self.unfinished = self.unfinished, None
         try:
             yield counter
         finally:
-            changed = self._open.pop(counter)
+            changed, self.unfinished = self._open.pop(counter), earlier
             self._closed.add(counter)
-        if any(array() is not None for array in changed):  # the body's own arrays are gone by now
+        if any(array() is not None for array in changed):
+            gc.collect()  # the body's own arrays are gone by now, unless a cycle holds them
+        if any(array() is not None for array in changed):
             refuse(messages.OUTLIVES_LOOP)
 
     def note_change(self, array: np.ndarray) -> None:
