@@ -36,7 +36,6 @@ class CompiledFilter:
         self.options, self.program, self.device, self.engine_name = options, program, device, engine_for(device)
         self.engine = ENGINES[self.engine_name](program, options.settings, device)
         self._is_large = count_bytes(state_specs(options.settings, program.n_states)) > _KEPT_BYTES
-        self.unfinished = 0  # of the last run, as in StepResults
         self._collapsed_below = collapsed_below(options.settings.n_particles)
         self._times, self._rounding = TimesCheck(program), RoundingCheck(program, options.settings.dtype)
 
@@ -63,7 +62,7 @@ class CompiledFilter:
             state: what to go on from, which is left as it was. Without one, the filters start from `initial`.
             varied: values of the varied attributes, in place of those in the options.
             restart: runs `initial` on the resampled `state`, which is given up. The steps are then counted from 1.
-            join: False keeps only the last span's results.
+            join: False keeps only the last span's results, but for `unfinished`.
             warns: False leaves it to the caller to warn of an answer that may be wrong, as a worker must.
 
         Returns:
@@ -80,7 +79,7 @@ class CompiledFilter:
         if warns and fresh:
             self._rounding.at_start(series, constants)
         joined: dict[str, Any] = {}
-        self.unfinished = 0
+        unfinished: Any = 0
         store, kept, alone = None, (0, state), self.options.settings.n_filters == 1  # NumPy's overhead shows in `step`
         with progress_bar(n_steps, progress if several else bool(progress), "step") as bar:
             for start in range(0, n_steps, longest):
@@ -97,7 +96,8 @@ class CompiledFilter:
                     del state  # running the steps again needs its memory
                     raise self._nan_error(series, key, *kept, results.nan_at)
                 if results.unfinished is not None:
-                    self.unfinished = max(self.unfinished, int(results.unfinished.max()))
+                    unfinished = np.maximum(unfinished, results.unfinished)
+                    results = results._replace(unfinished=unfinished)
                 if on_span:
                     results = on_span(results, slice(start, stop))
                 if results.particles is not None:
@@ -115,8 +115,8 @@ class CompiledFilter:
             warn_of_weights(self.options, series, state.failed_at, results.ess)
         elif warns and self._rounding.applies:
             self._rounding.of_weights(series, constants, results.log_likelihood, results.increments)
-        if warns and self.unfinished:
-            warn_of_unfinished(program, self.unfinished)
+        if warns and results.unfinished is not None:
+            warn_of_unfinished(program, results.unfinished)
         if warns and self._rounding.counted:  # means are on the host already, where particles may not be
             self._rounding.at_end(few_of(state.particles) if results.mean is None else results.mean[:, -1])
         return state, results

@@ -9,6 +9,7 @@ from cupf.data.series import Series
 from cupf.device.cuda import choose
 from cupf.errors import ModelError
 from cupf.filtering.compiled import CompiledFilter
+from cupf.filtering.diagnostics.loops import warn_of_unfinished
 from cupf.filtering.diagnostics.rounding import RoundingCheck, few_of
 from cupf.filtering.diagnostics.times import TimesCheck
 from cupf.filtering.diagnostics.weights import collapsed_below, warn_of_weights
@@ -46,12 +47,14 @@ def run_sharded(
             bar.update(filters.stop - filters.start)
     if errors := [outcome for outcome in outcomes if isinstance(outcome, ModelError)]:
         raise min(errors, key=lambda error: error._nan_at)
-    parts, samples = zip(*outcomes, strict=True)
+    parts, samples, unfinished = zip(*outcomes, strict=True)
     result = replace(parts[0], **{name: _joined([getattr(part, name) for part in parts]) for name in _BY_FILTER})
     if np.fmin.reduce(result.ess, axis=None) < collapsed_below(options.settings.n_particles):
         warn_of_weights(options, series, np.atleast_1d(result.failed_at), np.atleast_2d(result.ess))
     elif rounding.applies:
         rounding.of_weights(series, constants, np.atleast_1d(result.log_likelihood), np.atleast_2d(result.increments))
+    if program.may_not_finish:
+        warn_of_unfinished(program, np.concatenate(unfinished))
     for particles in samples:
         rounding.at_end(particles)
     return result
@@ -59,16 +62,16 @@ def run_sharded(
 
 def _run_shard(
     options: Options, program: Program, device: str, series: Series, seed: int
-) -> tuple[Result, np.ndarray] | ModelError:
-    """The result, and a few particles. A NaN's error is returned, since another shard may meet one sooner."""
+) -> tuple[Result, np.ndarray, np.ndarray | None] | ModelError:
+    """The result, a few particles, and `unfinished`. A NaN's error is returned: another shard may meet one sooner."""
     options.require_room(len(series), program)
-    compiled = CompiledFilter(options, program, choose(device))
+    compiled, start = CompiledFilter(options, program, choose(device)), FilterPosition(seed, options.t0)
     try:
-        result, end = filter_series(compiled, series, FilterPosition(seed, options.t0), progress=False, warns=False)
+        result, end, unfinished = filter_series(compiled, series, start, progress=False, warns=False)
     except ModelError as error:
         return error
     assert end.state is not None
-    return result, few_of(end.state.particles)
+    return result, few_of(end.state.particles), unfinished
 
 
 def _joined(parts: list[Any]) -> Any:

@@ -240,6 +240,6 @@ class ParticleFilter(Described):
         compiled = self._cache.compiled_for(series)
         if start.compiled is not None and start.compiled is not compiled:
             require_same_state(start.compiled.program.layout, compiled.program.layout)
-        result, end = filter_series(compiled, series, start, progress)
+        result, end, _ = filter_series(compiled, series, start, progress)
         self._position = end
         return result

@@ -22,8 +22,8 @@ _ALL = slice(None)
 
 def filter_series(
     compiled: CompiledFilter, series: Series, start: FilterPosition, progress: bool | None, warns: bool = True
-) -> tuple[Result, FilterPosition]:
-    """The result of going on from `start`, and where the filter has then got to."""
+) -> tuple[Result, FilterPosition, np.ndarray | None]:
+    """The result of going on from `start`, where the filter has then got to, and the engine's `unfinished`."""
     options, program, n_steps = compiled.options, compiled.program, len(series)
     quantiles = None if options.quantiles is None else _Quantiles(options, program, n_steps)
     if n_steps:
@@ -55,7 +55,7 @@ def filter_series(
         None if quantiles is None else split(quantiles.values[at]),
         history, start.seed, compiled.device.name, series.index, program.layout.labels, options.quantiles,
     )  # fmt: skip
-    return result, end
+    return result, end, results.unfinished
 
 
 class _Quantiles:

@@ -34,6 +34,7 @@ class Estimates(NamedTuple):
     log_likelihood: np.ndarray  # -inf if no particle fitted, or if `nan_at` is a step
     nan_at: np.ndarray  # the first step with a NaN that makes the estimate void, else -1
     failed_at: np.ndarray  # the step at which no particle fitted, else -1
+    unfinished: np.ndarray  # as in StepResults
 
 
 class NanCount:
@@ -77,21 +78,22 @@ class Likelihood:
         ), nans
 
     def estimate(self, values: dict[str, np.ndarray], key: int) -> Estimates:
-        state, _, nans = self.run(values, key)
+        state, results, nans = self.run(values, key)
         nan_at = nans.first_step
         if self.problem.options.settings.drop_nan:
             nan_at = np.where(state.failed_at >= 0, nan_at, -1)
-        return Estimates(np.where(nan_at < 0, state.log_likelihood, -np.inf), nan_at, state.failed_at)
+        logs = np.where(nan_at < 0, state.log_likelihood, -np.inf)
+        return Estimates(logs, nan_at, state.failed_at, unfinished_of(results))
 
     def in_turn(self, values: dict[str, np.ndarray], keys: list[int]) -> np.ndarray:
         """(filters, keys) log-likelihoods, where `values[name]` is (filters, keys, ...)."""
         runs = [self.estimate(rows_of(values, np.s_[:, k]), key) for k, key in enumerate(keys)]
         return np.column_stack([run.log_likelihood for run in runs])
 
-    def replicate(self, values: dict[str, np.ndarray], count: int, iteration: int) -> np.ndarray:
-        """(filters, count) independent log-likelihoods."""
+    def replicate(self, values: dict[str, np.ndarray], count: int, iteration: int) -> Estimates:
+        """(filters, count) independent ones."""
         keys = [self.problem.key(EVALUATING, iteration, k) for k in range(count)]
-        return np.column_stack([self.estimate(values, key).log_likelihood for key in keys])
+        return Estimates._make(map(np.column_stack, zip(*(self.estimate(values, key) for key in keys), strict=True)))
 
 
 class Evaluator(NamedTuple):
@@ -130,6 +132,11 @@ class Evaluator(NamedTuple):
         keys = [self.problem.key(*purpose, k) for k in range(n_batches)]
         logs = np.concatenate(on_shards(self.executor, shards, Likelihood.in_turn, rows_of(values, points), keys))
         return logs.ravel()[:total].reshape(-1, repeats)
+
+
+def unfinished_of(results: StepResults) -> np.ndarray:
+    """Zeros, if no loop may stop."""
+    return np.zeros(len(results.nan_at), np.int32) if results.unfinished is None else results.unfinished
 
 
 def trace_problem(problem: Problem, varied: tuple[Varied, ...], executor: Any) -> Evaluator:

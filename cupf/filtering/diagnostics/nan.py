@@ -14,6 +14,8 @@ from cupf.filtering.options import Options
 from cupf.ir.program import Program
 from cupf.tracer.attributes import brief, text_of
 
+_MOST_VALUES, _MOST_CHARACTERS = 32, 600  # that are shown of an array, and about of a dict
+
 
 def nan_error(
     options: Options, program: Program, series: Series, step: int, own: int, before: FilterState | None
@@ -44,7 +46,7 @@ def _living(state: FilterState | None, own: int, program: Program, options: Opti
 
 def _described(origin: Origin, program: Program) -> str:
     x = program.layout.split(origin.state[: program.layout.size])
-    state = "{" + ", ".join(f"{name!r}: {_digits(x[name])}" for name in x) + "}" if isinstance(x, dict) else _digits(x)
+    state = _parts(x) if isinstance(x, dict) else _digits(x)
     text = f"It arose in the {'initial state' if origin.stage == 'initial' else f'{origin.stage}, for x = {state}'}"
     if origin.line is None:
         return f"{text}.\n"
@@ -52,9 +54,21 @@ def _described(origin: Origin, program: Program) -> str:
     return f'{text}, in file "{origin.line[0]}", line {origin.line[1]}' + (f":\n    {source}\n" if source else ".\n")
 
 
+def _parts(x: dict[Any, np.ndarray]) -> str:
+    texts: list[str] = []
+    for name, value in x.items():
+        if sum(map(len, texts)) > _MOST_CHARACTERS:
+            texts.append("...")
+            break
+        texts.append(f"{name!r}: {_digits(value)}")
+    return "{" + ", ".join(texts) + "}"
+
+
 def _digits(value: Any) -> str:
     """All that the dtype needs, since a count may be fractional in its last digit."""
-    return np.array2string(np.asarray(value), separator=", ", threshold=32, formatter={"float_kind": str})
+    shown = np.ravel(value) if np.size(value) > _MOST_VALUES else np.asarray(value)
+    text = np.array2string(shown, separator=", ", threshold=_MOST_VALUES, edgeitems=3, formatter={"float_kind": str})
+    return text if shown.shape == np.shape(value) else f"{text} of shape {np.shape(value)}"
 
 
 def _likely_causes(options: Options, program: Program, series: Series) -> list[str]:
@@ -68,10 +82,13 @@ def _likely_causes(options: Options, program: Program, series: Series) -> list[s
         "covariance that is not positive definite",
         "the log or square root of a negative number, 0 / 0, inf - inf, or an infinite density",
     ]
-    if program.has_samplers:
+    operations = {node.op for graph in program.graphs.values() for node in graph.nodes}
+    if "binomial" in operations:
         causes.append("a fractional or negative size in a binomial or multinomial draw: round counts with np.rint")
         if options.settings.dtype == np.float32:
             causes.append("a count above 2^24 (16,777,216), which float32 cannot hold exactly: use dtype='float64'")
-    if program.tables.size:
+    if "take" in operations:
+        causes.append("a fractional or out-of-range index into an array")
+    elif "look_up" in operations:
         causes.append("a fractional or out-of-range index into an array attribute")
     return causes

@@ -1,5 +1,7 @@
 """Warns of what float32 is too coarse for: a large count in the state, or huge log-weights."""
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,9 @@ from cupf.data.series import Series
 from cupf.device.arrays import device_of, to_host
 from cupf.engines.numpy import evaluate
 from cupf.errors import warn
-from cupf.ir.graph import BOOLEAN
+from cupf.ir.arrays import from_positions
+from cupf.ir.graph import BOOLEAN, Node
+from cupf.ir.loops import loop_at, repeats_of
 from cupf.ir.lowering import Stage
 from cupf.ir.program import Program
 
@@ -16,8 +20,11 @@ _LARGEST_EXACT = 2**24
 _COARSE_LOG_WEIGHT = -(2**20)  # from here on, neighbouring weights differ by an eighth
 _FILTERS, _PARTICLES = 64, 16  # that are drawn from `initial`
 _LOOKED_AT = 4096  # particles of the last step, and at least one of each filter
+_MOST_VALUES = 1 << 18  # in either sample, which is smaller for a wide state
+_MOST_WORK, _MOST_CALLS = 1 << 26, 1 << 17  # of running `initial`; a longer one is left to `at_end`
 _STEPS = 16  # with huge increments
 _NARROW = 2**-16  # of a cloud's spread over its size: about a hundred steps of float32
+_PASSES = 4  # through a stage with loops, where noise goes from one carried value to the next
 _CONTINUOUS = ("normal", "uniform", "next_normal", "next_uniform", "log_gamma", "von_mises")
 _WHOLE = ("binomial", "poisson", "floor", "ceil", "trunc", "rint", "floor_divide")
 
@@ -35,18 +42,22 @@ class RoundingCheck:
         if not self._start_is_due:
             return
         program, size = self._program, self._program.layout.size
+        initial = program.stages["initial"]
+        most = min(_MOST_VALUES // program.n_states, _MOST_WORK // max(initial.size, 1)) // _PARTICLES
+        if not most or sum(repeats_of(initial.body)) > _MOST_CALLS + len(initial.body):
+            self._start_is_due = False
+            return
         arrays = [constants, *series.span(program, 0, 1).step_inputs["initial"]]
-        count = min(max(map(len, arrays)), _FILTERS)
+        count = min(max(map(len, arrays)), _FILTERS, most)
         constants, *inputs = (each[np.linspace(0, len(each) - 1, count).astype(int)] for each in arrays)
         values = evaluate.prepare(program, "initial", constants, inputs, np.float32)
         states = np.zeros((count, _PARTICLES, program.n_states), np.float32)
         blank, generators = evaluate.blocks_of(program, states), [np.random.default_rng(0)] * count
-        states = evaluate.store(evaluate.apply(program, "initial", values, 0, blank, generators).state, states)[
-            ..., :size
-        ]
+        drawn = evaluate.apply(program, "initial", values, 0, blank, generators).state
+        states = evaluate.store(drawn, states)[..., :size]
         with np.errstate(all="ignore"):
             suspect = states.std(axis=1, keepdims=True, dtype=np.float64) < _NARROW * np.abs(states)
-        suspect[..., _noiseless(program.stages["initial"], size)] = True
+        suspect[..., _noiseless(initial, size)] = True
         self._check(np.where(suspect, states, 0), list(range(size)), "starts at")
         self._start_is_due = False
 
@@ -87,14 +98,34 @@ class RoundingCheck:
 def few_of(particles: Any) -> np.ndarray:
     """The first of each filter's, on the host."""
     with device_of(particles):
-        return to_host(particles[:, : max(_LOOKED_AT // len(particles), 1)])
+        count = min(_LOOKED_AT, _MOST_VALUES // particles.shape[2])
+        return to_host(particles[:, : max(count // len(particles), 1)])
 
 
 def _noiseless(stage: Stage, size: int) -> list[int]:
     """The positions in the model's state that the stage writes, and adds no continuous draw to."""
-    noisy: list[bool] = []
-    for node in stage.body:
-        passes_on = node.op not in _WHOLE and node.kind != BOOLEAN
-        noisy.append(node.op in _CONTINUOUS or (passes_on and any(noisy[arg] for arg in node.args)))
-    quiet = [(first, stage.body[index].size) for first, index in stage.writes if first < size and not noisy[index]]
-    return [position for first, count in quiet for position in range(first, first + count)]
+    body = stage.body
+    loops = [loop_at(body, index) for index, node in enumerate(body) if node.op == "loop"]
+    following = {carried: end for loop in loops for carried, end in zip(loop.carried, loop.following, strict=True)}
+    noisy: list[Any] = [False] * len(body)  # for each node: of all its values, or an array of each
+    for _ in range(_PASSES if loops else 1):
+        for index, node in enumerate(body):
+            if node.op == "carried":
+                noisy[index] = noisy[node.args[1]] | noisy[following[index]]
+            elif node.op == "result":
+                noisy[index] = noisy[loop_at(body, node.args[0]).carried[node.detail]]
+            elif node.op not in (*_WHOLE, "loop") and node.kind != BOOLEAN:
+                noisy[index] = node.op in _CONTINUOUS or _passed_on(node, body, [noisy[arg] for arg in node.args])
+    quiet = [(first, ~np.broadcast_to(noisy[index], body[index].size)) for first, index in stage.writes if first < size]
+    return [position for first, each in quiet for position in (first + np.flatnonzero(each)).tolist()]
+
+
+def _passed_on(node: Node, body: tuple[Node, ...], noisy: list[Any]) -> Any:
+    """Which of a node's values are noisy, given those of its arguments."""
+    if node.op == "join":
+        return np.concatenate([np.broadcast_to(x, body[arg].size) for x, arg in zip(noisy, node.args, strict=True)])
+    if node.op in ("gather", "element") and np.ndim(noisy[0]):
+        return noisy[0][from_positions(node.detail) if node.op == "gather" else node.detail]
+    if node.op in ("reduce", "scan", "matmul", "take"):
+        return any(np.any(each) for each in noisy)
+    return functools.reduce(operator.or_, noisy, False)

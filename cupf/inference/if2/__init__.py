@@ -13,6 +13,7 @@ from cupf.device.cuda import choose
 from cupf.device.memory import require_memory
 from cupf.engines.base import MEAN, count_bytes, rows_of, state_specs
 from cupf.errors import ModelError, warn
+from cupf.filtering.diagnostics.loops import warn_of_unfinished
 from cupf.filtering.options import read_options, read_varied, varied_of
 from cupf.inference.if2 import diagnostics
 from cupf.inference.if2.evaluation import evaluate, unevaluated
@@ -149,7 +150,7 @@ def _require_room(problem: Problem, iterations: int) -> None:
     starts, particles = settings.n_filters, settings.n_particles
     swarms = 2 * count_bytes(state_specs(settings, n_values + 1))
     what = f"{starts:,} start(s) of {particles:,} particles over {iterations:,} iterations"
-    require_memory(swarms + starts * iterations * (24 * n_values + 48), what, "Use fewer of any of them.")
+    require_memory(swarms + starts * iterations * (24 * n_values + 56), what, "Use fewer of any of them.")
 
 
 def _resume(task: _Task, state: _State, n: Any, executor: Any, progress: bool | None) -> Maximum:
@@ -199,6 +200,7 @@ class _Maximiser:
             messages.insert(0, diagnostics.interruption(state.done, evaluated=bool(evaluation.logs.size)))
         for message in messages:
             warn(message)
+        warn_of_unfinished(self.by_filter.program, max(trace.unfinished.max(), evaluation.unfinished))
         warn_of_followers(problem.options.model, estimates)
         fitted = {
             k: each.copy() if each.ndim else float(each) for k, each in rows_of(estimates, evaluation.best).items()

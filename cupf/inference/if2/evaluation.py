@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cupf.engines.base import rows_of
-from cupf.inference.likelihood import Evaluator, Likelihood, on_shards
+from cupf.inference.likelihood import Evaluator, Likelihood, joined, on_shards
 from cupf.results.pooling import Pooled, pool
 from cupf.seeds import REPORTING
 
@@ -15,15 +15,16 @@ class Evaluation(NamedTuple):
     of_best: Pooled  # from filters that took no part in the choice, since the largest of noisy values is too high
     of_each: Pooled  # (S,) what it was chosen by
     logs: np.ndarray  # of all the filters at the best start
+    unfinished: int = 0  # as in StepResults, at any start
 
 
 def evaluate(evaluator: Evaluator, estimates: dict[str, np.ndarray], replicates: int, iteration: int) -> Evaluation:
     parts = on_shards(evaluator.executor, evaluator.shards(), Likelihood.replicate, estimates, replicates, iteration)
-    logs = np.concatenate(parts)
+    logs, _, _, unfinished = joined(parts)
     of_each = pool(logs)
     best = int(of_each.log_likelihood.argmax())
     fresh = evaluator.at(rows_of(estimates, [best]), replicates, (REPORTING, iteration))[0]
-    return Evaluation(best, pool(fresh), of_each, np.concatenate((logs[best], fresh)))
+    return Evaluation(best, pool(fresh), of_each, np.concatenate((logs[best], fresh)), int(unfinished.max()))
 
 
 def unevaluated(last_log_likelihoods: np.ndarray) -> Evaluation:

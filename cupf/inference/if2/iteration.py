@@ -9,7 +9,7 @@ from cupf.device.arrays import array_module, device_of, to_host
 from cupf.engines.base import FilterState, starting_state
 from cupf.filtering.compiled import CompiledFilter
 from cupf.inference.if2.perturbation import Control
-from cupf.inference.likelihood import Likelihood
+from cupf.inference.likelihood import Likelihood, unfinished_of
 from cupf.seeds import ITERATING
 
 _COOLING_ITERATIONS = 50
@@ -42,6 +42,7 @@ class Iterations(NamedTuple):
     log_likelihood: np.ndarray  # (S, n), with the values moving
     invalid: np.ndarray  # (S, n) particles that met a NaN
     failed_at: np.ndarray  # (S, n)
+    unfinished: np.ndarray  # (S, n), as in StepResults
 
 
 def initial_swarms(centre: np.ndarray) -> Swarms:
@@ -64,7 +65,7 @@ def iterate(
         arrays, alive = state[:2], (state.failed_at < 0) & np.isfinite(results.mean[:, -1]).all(axis=1)
         centre = np.where(alive[:, None], results.mean[:, -1], centre)
         failed_at = np.where(state.failed_at < 0, -1, state.failed_at - (iteration > 0))  # a restart counts from 1
-        steps.append((centre, state.log_likelihood, nans.lost, failed_at))
+        steps.append((centre, state.log_likelihood, nans.lost, failed_at, unfinished_of(results)))
     assert arrays is not None
     trace = Iterations._make(np.stack(each, axis=1) for each in zip(*steps, strict=True))
     return Swarms(

@@ -10,6 +10,7 @@ from cupf.checks import whole_number
 from cupf.device.memory import require_memory
 from cupf.engines.base import rows_of
 from cupf.errors import ModelError, warn
+from cupf.filtering.diagnostics.loops import warn_of_unfinished
 from cupf.filtering.options import read_options
 from cupf.inference.likelihood import Estimates, Likelihood, device_used, joined, on_shards, trace_problem
 from cupf.inference.loop import MAX_ITERATIONS, fit_fields, run_rounds, warn_if_changed
@@ -116,7 +117,7 @@ def _resume(
 
 def _require_room(problem: Problem, iterations: int) -> None:
     chains = problem.n_filters
-    n_bytes = chains * iterations * (32 * len(problem.parameters.labels) + 72)
+    n_bytes = chains * iterations * (32 * len(problem.parameters.labels) + 80)
     require_memory(n_bytes, f"{chains:,} chain(s) of {iterations:,} iterations", "Use fewer chains or draws.")
 
 
@@ -169,6 +170,7 @@ class _Sampler:
             noise, messages = math.nan, [interruption(n_draws, total - state.done)]
         for message in messages:
             warn(message)
+        warn_of_unfinished(self.evaluator.program, steps.unfinished)
         warn_of_followers(problem.options.model, problem.parameters.values(np.concatenate(kept.unconstrained)))
         resume = functools.partial(_resume, problem, self.priors, self.warmup, state)
         return Posterior(
@@ -197,9 +199,9 @@ class _Sampler:
             self.priors.parameters.values(state.chains.unconstrained),
             count_repeats(self.problem.n_filters),
         )
-        logs = on_shards(self.executor, self.shards, Likelihood.replicate, values, repeats, state.done)
+        parts = on_shards(self.executor, self.shards, Likelihood.replicate, values, repeats, state.done)
         self.shards = []  # frees the engine for any trials with more particles
-        return noise_of(np.concatenate(logs))
+        return noise_of(joined(parts).log_likelihood)
 
     def _bad_start(self, which: int, chain: Chains, estimate: Estimates) -> ValueError:
         parameters = self.problem.parameters

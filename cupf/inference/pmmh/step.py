@@ -31,6 +31,7 @@ class Steps(NamedTuple):
     partly_nan: np.ndarray  # and did so in only some of its particles
     log_stretch: np.ndarray
     jump: np.ndarray  # the squared length of the move, in the proposal's own metric; 0 if it was rejected
+    unfinished: np.ndarray  # of the proposal, as in StepResults
 
 
 @np.errstate(all="ignore")  # a proposal whose ratio is NaN is rejected
@@ -69,4 +70,5 @@ def _step(likelihood: Likelihood, priors: Priors, chains: Chains, root: np.ndarr
         (estimates.nan_at >= 0) & (estimates.failed_at < 0),
         log_stretch,
         accepted * np.square(move).sum(axis=1),
+        estimates.unfinished,
     )

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from support.device.lockstep import PLACES, array_module_at
 from support.models import Fragile, Outbreak, Volatility, paired
 
 import cupf
 from cupf.distributions import MultivariateNormal, Normal, Poisson
 from cupf.filtering import compiled
+from cupf.filtering.diagnostics import replay
 
 
 @dataclass
@@ -95,3 +97,122 @@ class Spike(Falling):
 
 def test_an_infinite_density():
     assert "spike = -np.log" in error_of(cupf.ParticleFilter(Spike(start=2.0), 10, device="cpu").run, [2])
+
+
+class Moved(cupf.Model):
+    """Its transition is `move(self, x, step)`."""
+
+    def __init__(self, move, shape=(40,)):
+        self.move, self.start = move, np.linspace(-1, 1, np.prod(shape)).reshape(shape)
+
+    def initial(self, step):
+        return self.start
+
+    def transition(self, x, step):
+        return self.move(self, x, step)
+
+    def log_density(self, y, x, step):
+        return 0.0
+
+
+def unchosen(self, x, step):
+    roots = np.sqrt(x)
+    logs = np.log(0.9 - x)  # at fault
+    later = np.arcsin(2 * x)
+    return np.where(np.abs(x) < 0.4, later, np.where(x > 0, roots + logs, 0))
+
+
+def left_behind(self, x, step):
+    first = np.log(x)  # at fault
+    both = np.concatenate([first, np.sqrt(x)]).reshape(2, 40)
+    sums = np.cumsum(both, axis=1)
+    return np.roll(both.sum(axis=1)[0] + sums[0], 3) @ np.outer(self.start, self.start)
+
+
+def chosen_by_index(self, x, step):
+    first = np.log(x)  # at fault
+    both = np.concatenate([first, np.sqrt(x)])
+    return x + both[step.rng.binomial(5, 0.5)]
+
+
+def in_a_late_round(self, x, step):
+    def inner(k, c):
+        harmless = np.where(c[1] > 0, np.log(c[1]), 0)
+        root = np.sqrt(12.5 - c[0])  # at fault
+        return c[0] + 1, c[1] + root + harmless
+
+    return cupf.loop(5, lambda k, c: cupf.loop(4, inner, c), (0, x))[1]
+
+
+def after_stopping(self, x, step):
+    def body(k, c):
+        return c[0] - 1, np.sqrt(c[0] - 0.5)
+
+    root = cupf.loop(99, body, (step.rng.poisson(3.0), 0), until=lambda c: c[0] < 1)[1]
+    return x + root + np.log(x)  # at fault
+
+
+def out_of_range(self, x, step):
+    def body(k, c):
+        value = self.start[k]  # at fault
+        return c + value
+
+    return cupf.loop(41, body, x)
+
+
+def out_of_the_states_range(self, x, step):
+    def body(k, c):
+        value = c[k]  # at fault
+        return c + value / 99
+
+    return cupf.loop(41, body, x)
+
+
+def rarely(self, x, step):
+    def body(k, c):
+        root = np.sqrt(3.8 + step.rng.normal(size=40))  # at fault
+        return c + root
+
+    return cupf.loop(10, body, x)
+
+
+FAULTY = [unchosen, left_behind, chosen_by_index, in_a_late_round, after_stopping, out_of_range]
+
+
+@pytest.mark.parametrize("move", [*FAULTY, out_of_the_states_range, rarely])
+def test_the_line_in_a_wide_model_or_a_loop(move, dtype):
+    message = error_of(cupf.ParticleFilter(Moved(move), 500, seed=1, dtype=dtype, device="cpu").run, [0])
+    assert "# at fault" in message
+    assert ("index into an array" in message) == (move in (chosen_by_index, out_of_range, out_of_the_states_range))
+
+
+@pytest.mark.parametrize("place", PLACES[1:])
+def test_an_index_out_of_range_in_a_kernels_loop(place):
+    with array_module_at(place):
+        assert "# at fault" in error_of(cupf.ParticleFilter(Moved(out_of_range), 50, device="cuda").run, [0])
+
+
+@pytest.mark.parametrize(("start", "is_found"), [(3.0, True), (5000.0, False)])
+def test_a_long_loop_is_cut_short_and_nothing_after_the_cut_is_blamed(monkeypatch, start, is_found):
+    def move(self, x, step):
+        def body(k, c):
+            return c[0] + 1, c[1] + np.sqrt(start - c[0])  # at fault
+
+        count, total = cupf.loop(6000, body, (0, 0))
+        return x + total + np.sqrt(count - 6000)
+
+    monkeypatch.setattr(replay, "_WORK", 1 << 22)
+    message = error_of(cupf.ParticleFilter(Moved(move), 2, device="cpu").run, [0])
+    assert ("# at fault" in message) == ("It arose" in message) == is_found
+
+
+def test_the_message_stays_short():
+    message = error_of(cupf.ParticleFilter(Moved(lambda self, x, step: np.log(x), (8,) * 4), 9, device="cpu").run, [0])
+    assert "of shape (8, 8, 8, 8)" in message and "np.log(x)" in message and len(message) < 1500
+
+    class Named(Moved):
+        def initial(self, step):
+            return {f"part {k}": -1.0 for k in range(300)}
+
+    model = Named(lambda self, x, step: x | {"part 9": np.log(x["part 9"])})
+    assert len(error_of(cupf.ParticleFilter(model, 9, device="cpu").run, [0])) < 2000

@@ -3,12 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 from support.checks import assert_close
 from support.models import Walk
 
 import cupf
 from cupf.distributions import Normal
+from cupf.filtering.diagnostics import rounding
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -62,3 +64,40 @@ def test_a_measured_value_may_be_large_if_its_spread_is_too():
     simulate(Far(sigma=1e6, spread=1e6))
     with pytest.warns(RuntimeWarning, match="x starts at"):
         simulate(Far(spread=10.0))
+
+
+class Stocks(cupf.Model):
+    """Prices and stocks, side by side in one wide array."""
+
+    def __init__(self, price, stock, gain=0.0, rounds=2):
+        self.price, self.stock, self.gain, self.rounds = price, stock, gain, rounds
+
+    def initial(self, step):
+        stocks = cupf.loop(self.rounds, lambda k, c: c + 0 * k, np.full(20, self.stock))
+        return np.concatenate([step.rng.normal(self.price, self.price / 10, 20), stocks])
+
+    def transition(self, x, step):
+        def body(k, c):
+            return c[0] + step.rng.normal(size=20), c[1] + self.gain
+
+        return np.concatenate(cupf.loop(2, body, (x[:20], x[20:])))
+
+    def log_density(self, y, x, step):
+        return 0.0
+
+
+def test_counts_are_told_from_measures_in_a_wide_array_and_in_a_loop():
+    def run(*values):
+        cupf.ParticleFilter(Stocks(*values), 50, seed=1, dtype="float32", device="cpu").run([0])
+
+    run(6e7, 5.0)
+    with pytest.warns(RuntimeWarning, match=r"\[20\] starts at 60000000"):
+        run(6e7, 6e7)
+    with pytest.warns(RuntimeWarning, match=r"\[20\] has reached 20000000"):
+        run(6e7, 0.0, 1e7)
+
+
+def test_a_long_initial_is_not_run_on_the_host(monkeypatch):
+    monkeypatch.setattr(rounding, "_MOST_CALLS", 100)
+    with pytest.warns(RuntimeWarning, match=r"\[20\] has reached 60000000"):
+        cupf.ParticleFilter(Stocks(1.0, 6e7, rounds=200), 5, seed=1, dtype="float32", device="cpu").run([0])
