@@ -60,7 +60,7 @@ UPDATES = {
         lambda c, k, x, r, table: ~c["flag"],
         lambda c, k, x, r, table: c["flag"] ^ (x[k] > r),
         lambda c, k, x, r, table: (c["wide"] > 2).any(),
-        lambda c, k, x, r, table: True,
+        lambda c, k, x, r, table: np.True_,
     ],
     "count": [
         lambda c, k, x, r, table: c["count"] + 1,

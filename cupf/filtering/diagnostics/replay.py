@@ -74,7 +74,7 @@ class Replay:
         count = max(min(_HELD // held, max(_WORK // (2 * size), _CALL // (4 * widest)), 1 << 16), 1)
         self._shape, start, found = (1, count), 0, None
         while found is None and self._work > 0:
-            found = self._step(living.take(np.arange(start, start + count), axis=0, mode="wrap").T[:, None].copy())
+            found = self._step(living[np.arange(start, start + count) % len(living)].T[:, None].copy())
             start += count
         return found
 
