@@ -45,6 +45,14 @@ def bodies_of(nodes: Sequence[Node]) -> dict[int, list[int]]:
     return bodies
 
 
+def read_by_loop(nodes: Sequence[Node], index: int) -> list[int]:
+    """The nodes outside a loop that its rounds need."""
+    scopes, loop = scopes_of(nodes[: index + 1]), loop_at(nodes, index)
+    inside = (nodes[each] for each in range(loop.counter + 1, index) if scopes[each] >= loop.counter)
+    read = {arg for node in inside for arg in node.args}.union(loop.following)
+    return sorted(arg for arg in read if scopes[arg] < loop.counter)
+
+
 def repeats_of(nodes: Sequence[Node]) -> list[int]:
     """The most times that each node is worked out."""
     repeats: list[int] = []

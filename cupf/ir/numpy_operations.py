@@ -4,6 +4,7 @@ All is elementwise, so that a filter's bits do not depend on its batch. A matrix
 goes back along the first axis. A bad one gives NaN, not an exception. A wide value has three axes, its own first.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -42,8 +43,12 @@ def log_rising(start: Any, count: Any) -> Any:
 
 def look_up(source: np.ndarray, start: Any, axes: tuple[tuple[int, int], ...], indices: tuple[Any, ...]) -> Any:
     """Elements of a table or a wide value, or NaN if an index is not one. `axes` holds the size and stride of each."""
+    pairs = list(zip(axes, indices, strict=True))
+    if source.ndim == 1 and not start.ndim and all(_is_plain(index, *axis, source.size) for axis, index in pairs):
+        position = functools.reduce(np.add, (index if stride == 1 else index * stride for (_, stride), index in pairs))
+        return source[start:].take(position.astype(np.intp), mode="clip")
     position, valid = start, np.True_
-    for (size, stride), index in zip(axes, indices, strict=True):
+    for (size, stride), index in pairs:
         whole = np.asarray(index).astype(np.intp)
         fits = (whole.view(np.uintp) < size) & (index == np.floor(index))  # a negative one is huge
         if not fits.all():
@@ -55,6 +60,12 @@ def look_up(source: np.ndarray, start: Any, axes: tuple[tuple[int, int], ...], i
         found = np.take_along_axis(source, position.reshape((1,) * (3 - position.ndim) + position.shape), axis=0)
         found = found if position.ndim == 3 else found[0]
     return found if valid.all() else np.where(valid, found, np.nan)
+
+
+def _is_plain(index: Any, size: int, stride: int, total: int) -> bool:
+    """Whether all of it is valid, and the positions can be added up in its own dtype, which is quicker."""
+    exact = stride > 0 and index.dtype.kind == "f" and total <= 2 ** (np.finfo(index.dtype).nmant + 1)
+    return exact and index.min() >= 0 and index.max() < size and (index == np.floor(index)).all()
 
 
 def join(*parts: Any) -> np.ndarray:

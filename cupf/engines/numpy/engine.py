@@ -1,6 +1,7 @@
 """The particle filter in NumPy (Gordon, Salmond and Smith 1993), and the reference for the kernels."""
 
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -14,13 +15,19 @@ from cupf.engines.numpy import evaluate, resampling
 from cupf.engines.numpy.instructions import peak_values
 from cupf.engines.numpy.random import Generators, new_streams
 from cupf.engines.numpy.weights import Weights
+from cupf.ir.loops import repeats_of
+from cupf.ir.lowering import Stage
+from cupf.ir.operations import SAMPLERS
 from cupf.ir.program import Program
 
 _GROUP_PARTICLES = 1 << 15  # small filters run together, as many as stay in the cache
 _GROUP_FILTERS = 256
 _SPAN_MOVES = 1 << 24  # values of the state moved in one span: a second's work or less
-_MOVE_OPERATIONS = 64  # a model with more than this many for each value of its state has shorter spans
+_MOVE_OPERATIONS = 32  # a model with more than this many for each value of its state has shorter spans
 _HISTORY_SPAN_MOVES = 1 << 20  # so that a span's history is still in the cache when its quantiles are taken
+_SPAN_CALLS = 1 << 19  # of NumPy, which take the time where the particles are few
+_SAMPLER_OPERATIONS = 96  # that a value from a sampler counts as
+_SAMPLER_CALLS = 8  # likewise, for each filter
 _SPAN_SUBSTEPS = 1 << 11
 _SPAN_STEP_VALUES = 1 << 23  # held at once, while those of a group's span are worked out
 
@@ -36,19 +43,16 @@ class NumpyEngine:
         stages = program.stages.values()
         # What a filter's step holds at its fullest: for all its particles together, and for each.
         self._step_values = sum(peak_values(s.setup, [k for k, _ in s.step_values]) for s in stages) + 1
-        held = [
-            (s.n_normals + s.n_uniforms + peak_values(s.body, s.outputs, own=True), evaluate.chunk_of(s))
-            for s in stages
-        ]
-        together = min(_GROUP_PARTICLES, *(chunk for _, chunk in held))
+        together = min(_GROUP_PARTICLES, *map(evaluate.chunk_of, stages))
         most = min(together // n_particles, _SPAN_STEP_VALUES // self._step_values, _GROUP_FILTERS, n_filters)
-        self._moves = max(program.n_states, sum(stage.size for stage in stages) // _MOVE_OPERATIONS)
         self._group = max(most, 1)
+        later = [stage for name, stage in program.stages.items() if name != "initial"]
+        self._moves = max(program.n_states, sum(map(_operations, later)) // _MOVE_OPERATIONS)
+        self._calls = math.ceil(n_filters / self._group) * sum(_calls(each, self._group, n_particles) for each in later)
         # Two states of the batch, and two of a group with the arrays that moving, weighing and resampling it take.
         each = base.count_bytes(base.state_specs(settings, program.n_states)) // n_filters
-        values = max(count * min(chunk, n_particles) for count, chunk in held)
+        values = max(evaluate.values_held(stage, n_particles) for stage in stages)
         working = max(48 * n_particles, 24 * n_particles + values * settings.dtype.itemsize)
-        working += each * (max(program.blocks.values()) > 1)
         n_bytes = n_filters * (2 * each + 100) + self._group * (2 * each + working)
         require_memory(n_bytes, *settings.too_large)
         self._generators = Generators(self._group)
@@ -57,7 +61,7 @@ class NumpyEngine:
         values = self.settings.n_filters * self.settings.n_particles * self._moves
         moves = _HISTORY_SPAN_MOVES if self.settings.history else _SPAN_MOVES
         rows = min(moves // values, _SPAN_SUBSTEPS, _SPAN_STEP_VALUES // (self._group * self._step_values))
-        return max(rows // substeps, 1)
+        return max(min(rows, _SPAN_CALLS // max(self._calls, 1)) // substeps, 1)
 
     @np.errstate(all="ignore")
     def filter(
@@ -236,6 +240,18 @@ class _Group:
                 failed = (~weights.alive, step)
                 results.particles[failed] = results.log_weights[failed] = np.nan
                 results.ancestors[failed] = np.arange(self.settings.n_particles)
+
+
+def _operations(stage: Stage) -> int:
+    """For each particle, if every loop takes all its rounds."""
+    drawn = (node.size * n for node, n in zip(stage.body, repeats_of(stage.body), strict=True) if node.op in SAMPLERS)
+    return stage.size + _SAMPLER_OPERATIONS * sum(drawn)
+
+
+def _calls(stage: Stage, n_filters: int, n_particles: int) -> int:
+    """Of NumPy, for a group. A carried value takes one, too."""
+    each = (_SAMPLER_CALLS * n_filters if node.op in SAMPLERS else bool(node.args) for node in stage.body)
+    return math.ceil(n_particles / evaluate.chunk_of(stage)) * sum(map(operator.mul, each, repeats_of(stage.body)))
 
 
 def _rows(array: np.ndarray, filters: slice) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupf.engines.numpy.instructions import Instruction, dtype_of, instructions_of, run
+from cupf.engines.numpy.instructions import Instruction, dtype_of, instructions_of, peak_values, run
 from cupf.ir.graph import Node
 from cupf.ir.interpreter import as_leaf, columns_of, known_value, run_hoisted
 from cupf.ir.lowering import Stage
@@ -77,6 +77,12 @@ def chunk_of(stage: Stage) -> int:
     if stage.widest == 1:
         return sys.maxsize
     return max(_CHUNK_VALUES // stage.widest, min(_LEAST_CHUNK, _MOST_CHUNK_VALUES // stage.widest), 1)
+
+
+def values_held(stage: Stage, n_particles: int) -> int:
+    """The most that `apply` holds at once for one filter, besides the old state and the new."""
+    each = stage.n_normals + stage.n_uniforms + peak_values(stage.body, stage.outputs, own=True)
+    return each * min(chunk_of(stage), n_particles)
 
 
 @np.errstate(all="ignore")

@@ -7,8 +7,10 @@ import numpy as np
 
 from cupf.ir.graph import BOOLEAN, DOUBLE, OUTSIDE, Node
 from cupf.ir.interpreter import function_of
-from cupf.ir.loops import Loop, bodies_of, last_uses, loop_at
+from cupf.ir.loops import Loop, bodies_of, last_uses, loop_at, read_by_loop
 from cupf.ir.operations import MATRIX_OPERATIONS, OPERATIONS, SAMPLERS
+
+_LEAST_NARROWED = 512  # particles; NumPy takes no less time over fewer
 
 
 class Instruction(NamedTuple):
@@ -25,6 +27,7 @@ class _LoopBody(NamedTuple):
     loop: Loop
     instructions: list[Instruction]
     dtype: np.dtype
+    reads: list[int]  # the nodes outside it
 
 
 def dtype_of(node: Node, dtype: np.dtype) -> np.dtype:
@@ -42,7 +45,7 @@ def instructions_of(body: Sequence[Node], outputs: list[int], tables: np.ndarray
         node = body[index]
         function: Any
         if node.op == "loop":
-            function = _LoopBody(loop_at(body, index), within(node.args[0]), dtype)
+            function = _LoopBody(loop_at(body, index), within(node.args[0]), dtype, read_by_loop(body, index))
         elif node.op in SAMPLERS:
             function = SAMPLERS[node.op].function
         else:
@@ -63,9 +66,11 @@ def run(
     """Fills in `values`, which holds the leaves'. In a loop that may stop, `going` marks the particles still in it."""
     for result, function, args, freed, spare, draws, axis in instructions:
         if type(function) is _LoopBody:
-            values[result] = _run_loop(function, values, shape, generators, going)
+            first = [values[index] for index in function.loop.first]
+            values[result] = _run_loop(function, first, 0, values, shape, generators, going)
+            del first
         elif draws:
-            values[result] = _sample(
+            values[result] = sample(
                 function, generators, [np.broadcast_to(values[k], axis + shape) for k in args], going
             )
         elif spare is not None and values[spare].shape == axis + shape:
@@ -76,25 +81,51 @@ def run(
             values[index] = None
 
 
-def _run_loop(body: _LoopBody, values: list[Any], shape: tuple[int, ...], generators: Any, going: Any) -> list[Any]:
-    loop = body.loop
-    carry = [values[index] for index in loop.first]
-    for k in range(loop.rounds):
+def _run_loop(
+    body: _LoopBody, carry: list[Any], start: int, values: list[Any], shape: Any, generators: Any, going: Any
+) -> list[Any]:
+    """The carry after the rounds from `start` on."""
+    loop, some_stopped = body.loop, False
+    for k in range(start, loop.rounds):
         if loop.stops:
             going = np.broadcast_to(~carry[0] if going is None else going & ~carry[0], shape)
-            if not going.any():
+            if not (count := np.count_nonzero(going)):
                 break
+            some_stopped = count < going.size
+            if 2 * count <= going.size >= _LEAST_NARROWED and 2 * (most := going.sum(axis=1).max()) <= shape[1]:
+                return _run_narrowed(body, carry, k, values, int(most), generators, going)
         values[loop.counter] = body.dtype.type(k)
         for index, value in zip(loop.carried, carry, strict=True):
             values[index] = value
         run(body.instructions, values, shape, generators, going)
         moved = [values[index] for index in loop.following]
-        some_stopped = loop.stops and not going.all()
         carry = [np.where(going, *pair) for pair in zip(moved, carry, strict=True)] if some_stopped else moved
     return carry
 
 
-def _sample(sampler: Callable[..., Any], generators: Any, arguments: list[np.ndarray], going: Any) -> np.ndarray:
+def _run_narrowed(
+    body: _LoopBody, carry: list[Any], start: int, values: list[Any], count: int, generators: Any, going: np.ndarray
+) -> list[Any]:
+    """Goes on with `count` particles of each filter. Those that are going keep their order, and so their draws."""
+    kept = np.argsort(~going, axis=1, kind="stable")[:, :count] + np.arange(0, going.size, going.shape[1])[:, None]
+
+    def flat(value: Any) -> np.ndarray:
+        return np.broadcast_to(value, value.shape[:-2] + going.shape).reshape(*value.shape[:-2], -1)
+
+    def narrowed(value: Any) -> Any:
+        return value if value.shape[-1:] in ((), (1,)) else flat(value).take(kept, axis=-1)
+
+    few: list[Any] = [None] * len(values)
+    for index in body.reads:
+        few[index] = narrowed(values[index])
+    ends = _run_loop(body, list(map(narrowed, carry)), start, few, kept.shape, generators, narrowed(going))
+    wholes = [flat(value).copy() for value in carry]
+    for whole, end in zip(wholes, ends, strict=True):
+        whole[..., kept] = end
+    return [whole.reshape(whole.shape[:-1] + going.shape) for whole in wholes]
+
+
+def sample(sampler: Callable[..., Any], generators: Any, arguments: list[np.ndarray], going: Any) -> np.ndarray:
     """A particle that has left a loop draws no more, so a filter's stream does not depend on how long others go on."""
     drawn = []
     for which, generator in enumerate(generators):
@@ -112,6 +143,10 @@ def peak_values(nodes: Sequence[Node], kept: Sequence[int], own: bool = False) -
     """The most values that evaluating the nodes holds at once, for a particle or a step. `own` counts no leaves."""
     # A matrix's entries are views of it, so it is counted as held to the end. Working it out takes a few copies.
     sizes = [node.size * (node.op not in ("element", "numbers") and bool(node.args or not own)) for node in nodes]
+    for index, node in enumerate(nodes):
+        if node.op == "loop" and node.detail:  # those that are still going are picked out, and put back
+            for carried in loop_at(nodes, index).carried:
+                sizes[carried] += 1 + sizes[carried]
     held = peak = 0
     for node, size, freed in zip(nodes, sizes, last_uses(nodes, kept), strict=True):
         entries = len(node.args) * (node.op in MATRIX_OPERATIONS)
