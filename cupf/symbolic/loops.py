@@ -159,7 +159,7 @@ def _inside(value: Any, package: str) -> list[Any]:
     if issubclass(kind, np.ndarray):
         if value.dtype == object:
             return value.view(np.ndarray).ravel().tolist()
-        return [zlib.crc32(np.asarray(value).tobytes())] if value.flags.writeable else []
+        return [zlib.crc32(np.asarray(value).ravel("K").view(np.uint8).data)] if value.flags.writeable else []
     if issubclass(kind, dict):
         return [*value, *dict.values(value)]
     if issubclass(kind, list | tuple | set | deque | bytearray):
@@ -192,9 +192,9 @@ def _variables_of(function: types.FunctionType) -> list[Any]:
     return found
 
 
-def _is_users(module: str, package: str) -> bool:
+def _is_users(module: Any, package: str) -> bool:
     """The body's own package is the user's, even if it is installed."""
-    top, file = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None) or ""
+    top, file = str(module).partition(".")[0], getattr(sys.modules.get(module), "__file__", None) or ""
     if top == "cupf" or top in sys.stdlib_module_names:
         return False
     return top == package or "-packages" not in file

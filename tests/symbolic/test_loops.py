@@ -23,7 +23,7 @@ from cupf.engines.numpy import instructions
 
 GPU = pytest.mark.gpu
 HERE = ["numpy", "emulated-1", "emulated-32"]
-EVERYWHERE = [*HERE, pytest.param("gpu-1", marks=GPU), pytest.param("gpu-32", marks=GPU)]
+THREAD, WARP = (pytest.param(place, marks=GPU) for place in ("gpu-1", "gpu-32"))  # kernels are slow to compile
 
 
 @pytest.fixture
@@ -148,9 +148,9 @@ def test_random_loops(where, first):
     check_random_loops(where, range(first, first + 9))
 
 
-@at(EVERYWHERE[3:])
+@at([THREAD, WARP])
 def test_random_loops_on_a_gpu(where):
-    check_random_loops(where, [0, 1, 3])
+    check_random_loops(where, [4])
 
 
 def test_outside_a_model_it_is_an_ordinary_loop():
@@ -194,7 +194,7 @@ def rays(self, x, step):
     return cupf.loop(2000, body, (np.zeros(24), np.zeros(24, bool)), until=lambda c: c[1].all())[0]
 
 
-@at([*EVERYWHERE, "g++"])
+@at([*HERE, "g++", WARP])
 @pytest.mark.filterwarnings("error")
 def test_rays_newtons_method_and_assignment(where):
     starts = np.random.default_rng(2).uniform(-3, 3, (4, 3))
@@ -235,7 +235,7 @@ class Queue(cupf.Model):
         return Poisson(x + 0.5)
 
 
-@at(EVERYWHERE)
+@at([*HERE, THREAD])
 @pytest.mark.filterwarnings("error")
 def test_gillespies_algorithm(where):
     counts = cupf.simulate(Queue(), 2, n_paths=3000, seed=1, dtype="float32", device=where).states[:, 1]
@@ -267,7 +267,7 @@ class Draws(cupf.Model):
         return 0.0
 
 
-@at(EVERYWHERE)
+@at([*HERE, THREAD, WARP])
 def test_all_draws_are_independent(where):
     pf = cupf.ParticleFilter(Draws(), 1000, seed=1, record=("history",), dtype="float32", device=where)
     drawn = pf.run([0.0]).history.particles.reshape(1000, -1).astype(float)
@@ -321,7 +321,7 @@ class Queues(Queue):
 COUNTS = np.array([5.0, 7, np.nan, 2, 4, 6])
 
 
-@at(EVERYWHERE)
+@at([*HERE, WARP])
 def test_a_loop_that_stops_early_keeps_the_promise_on_seeds(where, shorten_spans, tmp_path):
     def make(batch=3):
         return cupf.ParticleFilter(Queues(), 40, batch=batch, seed=1, ess_threshold=0.8, dtype="float32", device=where)

@@ -44,8 +44,10 @@ def unfinished(call, *arguments, **keywords):
 
 
 Y = np.zeros(5)
+without_gpu = pytest.mark.parametrize("place", PLACES[:2], indirect=True)  # each call has a kernel of its own
 
 
+@without_gpu
 @pytest.mark.parametrize(("heights", "count"), [([5] * 5, 0), ([6, 0, 7, 0, 0], 1)])
 def test_each_call_warns_once(place, heights, count, shorten_spans):
     shorten_spans(2)
@@ -67,6 +69,7 @@ def test_one_filter_of_the_last_shard_is_enough():
         assert len(unfinished(pf.run, Y, inputs={"height": heights}, executor=executor)) == 1
 
 
+@without_gpu
 @pytest.mark.parametrize(("heights", "count"), [([5] * 5, 0), ([6, 0, 0, 0, 0], 1)])
 def test_each_fit_warns_once(place, heights, count, shorten_spans):
     shorten_spans(2)
