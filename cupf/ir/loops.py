@@ -66,15 +66,15 @@ def repeats_of(nodes: Sequence[Node]) -> list[int]:
 
 def last_uses(nodes: Sequence[Node], kept: Sequence[int]) -> list[list[int]]:
     """For each node, those whose values are not needed after it. What a loop reads from outside lasts to its end."""
-    scopes = scopes_of(nodes)
     loops = {node.args[0]: index for index, node in enumerate(nodes) if node.op == "loop"}
-    last: dict[int, int] = {}
-    for index, node in enumerate(nodes):
+    last = {arg: index for index, node in enumerate(nodes) for arg in node.args}
+    scopes = scopes_of(nodes) if loops else []
+    for index, node in enumerate(nodes if loops else ()):
         for arg in node.args:
             user = index
             while scopes[user] > scopes[arg]:
                 user = loops[scopes[user]]
-            last[arg] = max(last.get(arg, user), user)
+            last[arg] = max(last[arg], user)
     for index in kept:
         last.pop(index, None)
     freed: list[list[int]] = [[] for _ in nodes]

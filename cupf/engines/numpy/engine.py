@@ -205,6 +205,8 @@ class _Group:
         return Weights(np.where(broken, -np.inf, logs)), lost.sum(axis=1)
 
     def _apply(self, stage: str, row: int, logs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+        if not self.program.stages[stage].body:  # as `begin_step` mostly is
+            return logs
         moved, added, unfinished = evaluate.apply(
             self.program, stage, self.step_values[stage], row, self.blocks, self.generators, noise
         )

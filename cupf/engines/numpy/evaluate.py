@@ -44,19 +44,16 @@ def prepare(
     def leaf(node: Node) -> Any:
         if node.op == "step_input":
             return as_leaf(step_inputs[node.detail])
-        return (
-            columns_of(constants, node.detail, node.size)
-            if node.op == "constant"
-            else known_value(node, program.tables)
-        )
+        if node.op == "constant":
+            return columns_of(constants, node.detail, node.size)
+        return known_value(node, program.tables)
 
     found = run_hoisted(stage.setup, [index for index, _ in stage.step_values], leaf, program.tables)
     values = {}
     for index, node in enumerate(stage.body):
         if node.op in ("literal", "numbers", "constant", "step_value"):
-            value = np.asarray(found[node.detail] if node.op == "step_value" else leaf(node)).astype(
-                dtype_of(node, dtype)
-            )
+            value = np.asarray(found[node.detail] if node.op == "step_value" else leaf(node))
+            value = value.astype(dtype_of(node, dtype))
             values[index] = value.reshape(()) if value.size == 1 else value
     shape = np.broadcast_shapes(*{each.shape[:2] for each in step_inputs})
     by_row = [np.broadcast_to(each, np.broadcast_shapes(shape, each.shape)) for each in found[: 2 * stage.observes]]
@@ -69,7 +66,28 @@ class Moved(NamedTuple):
     unfinished: Any  # as in a StageGraph; likewise
 
 
-_INSTRUCTIONS: weakref.WeakKeyDictionary[Stage, dict[np.dtype, list[Instruction]]] = weakref.WeakKeyDictionary()
+class _Plan(NamedTuple):
+    """What `apply` needs of a stage in one dtype. It is kept, since working it out would show in a small filter."""
+
+    instructions: list[Instruction]
+    chunk: int
+    states: list[tuple[int, int]]  # each such leaf, and its block
+    draws: list[tuple[int, str, int | slice]]  # each such leaf, its kind, and its place among those
+
+
+_PLANS: weakref.WeakKeyDictionary[Stage, dict[np.dtype, _Plan]] = weakref.WeakKeyDictionary()
+
+
+def _new_plan(stage: Stage, tables: np.ndarray, dtype: np.dtype) -> _Plan:
+    states = [(index, node.detail) for index, node in enumerate(stage.body) if node.op == "state"]
+    draws = [
+        (index, op, at if size == 1 else slice(at, at + size))
+        for index, (op, _, _, _, at, size) in enumerate(stage.body)
+        if op in ("normal", "uniform")
+    ]
+    plan = _Plan(instructions_of(stage.body, stage.outputs, tables, dtype), chunk_of(stage), states, draws)
+    _PLANS.setdefault(stage, {})[dtype] = plan
+    return plan
 
 
 def chunk_of(stage: Stage) -> int:
@@ -97,12 +115,10 @@ def apply(
 ) -> Moved:
     """`state` is left as it was. `noise`, which stands in for the normals, is (normals, B, P)."""
     stage, shape = program.stages[name], state[0].shape[-2:]
-    by_dtype = _INSTRUCTIONS.setdefault(stage, {})
-    if step_values.dtype not in by_dtype:
-        by_dtype[step_values.dtype] = instructions_of(stage.body, stage.outputs, program.tables, step_values.dtype)
-    instructions, chunk = by_dtype[step_values.dtype], chunk_of(stage)
+    plan = _PLANS.get(stage, {}).get(step_values.dtype) or _new_plan(stage, program.tables, step_values.dtype)
+    instructions, chunk = plan.instructions, plan.chunk
     if shape[1] <= chunk:
-        values = _leaves(stage, step_values, row, state, generators, noise)
+        values = _leaves(stage, plan, step_values, row, state, generators, noise)
         run(instructions, values, shape, generators)
     else:
         sizes = {index: (stage.body[index].size,) * (stage.body[index].size > 1) for index in stage.outputs}
@@ -110,7 +126,7 @@ def apply(
         for start in range(0, shape[1], chunk):
             some = np.s_[..., start : start + chunk]
             part = {position: block[some] for position, block in state.items()}
-            found = _leaves(stage, step_values, row, part, generators, None if noise is None else noise[some])
+            found = _leaves(stage, plan, step_values, row, part, generators, None if noise is None else noise[some])
             run(instructions, found, part[0].shape[-2:], generators)
             for index, whole in values.items():
                 whole[some] = found[index]
@@ -123,7 +139,9 @@ def apply(
     return Moved(moved, weight, None if stage.unfinished is None else values[stage.unfinished])
 
 
-def _leaves(stage: Stage, step_values: StepValues, row: int, state: Blocks, generators: Any, noise: Any) -> Any:
+def _leaves(
+    stage: Stage, plan: _Plan, step_values: StepValues, row: int, state: Blocks, generators: Any, noise: Any
+) -> Any:
     """A list with a place for each node's value, in which those of the leaves are filled in."""
     drawn = {"normal": noise}
     if stage.n_normals and noise is None:
@@ -132,11 +150,10 @@ def _leaves(stage: Stage, step_values: StepValues, row: int, state: Blocks, gene
         uniforms = _fill(np.random.Generator.random, generators, stage.n_uniforms, state[0])
         drawn["uniform"] = np.maximum(uniforms, np.finfo(step_values.dtype).eps / 4, out=uniforms)  # never 0
     values: list[Any] = [None] * len(stage.body)
-    for index, (op, _, _, _, at, size) in enumerate(stage.body):
-        if op == "state":
-            values[index] = state[at]
-        elif op in drawn:
-            values[index] = drawn[op][at] if size == 1 else drawn[op][at : at + size]
+    for index, at in plan.states:
+        values[index] = state[at]
+    for index, kind, place in plan.draws:
+        values[index] = drawn[kind][place]
     for index, value in step_values.values.items():
         values[index] = value[..., row, None] if value.ndim and value.shape[-1] > 1 else value
     return values
@@ -151,7 +168,7 @@ def _fill(draw: Callable[..., Any], generators: Any, count: int, like: np.ndarra
 
 def blocks_of(program: Program, particles: np.ndarray) -> Blocks:
     """From (B, P, D)."""
-    first = np.moveaxis(particles, -1, 0)
+    first = particles.transpose(2, 0, 1)
     return {
         at: np.ascontiguousarray(first[at if size == 1 else slice(at, at + size)])
         for at, size in program.blocks.items()

@@ -127,16 +127,21 @@ def _run_narrowed(
 
 def sample(sampler: Callable[..., Any], generators: Any, arguments: list[np.ndarray], going: Any) -> np.ndarray:
     """A particle that has left a loop draws no more, so a filter's stream does not depend on how long others go on."""
-    drawn = []
-    for which, generator in enumerate(generators):
-        own = [each[..., which, :] for each in arguments]
-        if going is None or going[which].all():
-            drawn.append(sampler(generator, *own))
-        else:
-            some = sampler(generator, *(each[..., going[which]] for each in own))
-            drawn.append(np.zeros(own[0].shape, some.dtype))
-            drawn[-1][..., going[which]] = some
+    by_filter = zip(generators, *(each.swapaxes(0, -2) for each in arguments), strict=True)
+    if going is None:
+        drawn = [sampler(*own) for own in by_filter]
+    else:
+        drawn = [_sample_some(sampler, some, *own) for some, own in zip(going, by_filter, strict=True)]
     return drawn[0][..., None, :] if len(drawn) == 1 else np.stack(drawn, axis=-2)
+
+
+def _sample_some(sampler: Callable[..., Any], going: np.ndarray, generator: Any, *arguments: np.ndarray) -> np.ndarray:
+    if going.all():
+        return sampler(generator, *arguments)
+    some = sampler(generator, *(each[..., going] for each in arguments))
+    drawn = np.zeros(arguments[0].shape, some.dtype)
+    drawn[..., going] = some
+    return drawn
 
 
 def peak_values(nodes: Sequence[Node], kept: Sequence[int], own: bool = False) -> int:
