@@ -1,5 +1,6 @@
 """Spells positions in a wide array as C, from the variables of the loops round them."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -29,15 +30,11 @@ class Spelling:
 
     def of(self, index: Index, start: int = 0) -> str:
         variables, positions = index
-        first, lines = int(positions.flat[0]), []
-        for axis in range(positions.ndim):
-            lines.append(
-                positions[(slice(1),) * axis + (slice(None),) + (slice(1),) * (positions.ndim - axis - 1)] - first
-            )
+        first, axes = int(positions.flat[0]), range(positions.ndim)
+        # How the position changes with each variable alone. Mostly those changes add up.
+        lines = [positions[tuple(slice(None if other == axis else 1) for other in axes)] - first for axis in axes]
         if np.all(sum(lines, first) == positions):
-            terms = [
-                term for line, name in zip(lines, variables, strict=True) for term in self._terms(line.ravel(), name)
-            ]
+            terms = list(itertools.chain(*map(self._terms, map(np.ravel, lines), variables)))
         else:
             flat = self.of(Index(variables, np.arange(positions.size).reshape(positions.shape)))
             terms = self._terms(positions.ravel() - first, f"({flat})")
@@ -50,12 +47,12 @@ class Spelling:
         steps = np.diff(values)
         step = int(np.partition(steps, len(steps) // 2)[len(steps) // 2])
         jumps = np.flatnonzero(steps != step)
-        if len(jumps) <= _MOST_JUMPS:
+        if len(jumps) <= _MOST_JUMPS:  # a slice or a roll
             terms = [f"({variable} > {at} ? {steps[at] - step} : 0)" for at in jumps]
             return [variable if step == 1 else f"{step} * {variable}"] * bool(step) + terms
         small = [period for period in range(2, math.isqrt(len(values)) + 1) if len(values) % period == 0]
         for period in (*small, *(len(values) // period for period in reversed(small))):
-            rows = values.reshape(-1, period)
+            rows = values.reshape(-1, period)  # a flattened matrix, if all rows step alike
             if (rows[1] - rows[1, 0] == rows[0]).all() and (rows - rows[:, :1] == rows[0]).all():
                 outer = self._terms(rows[:, 0], f"({variable} / {period})")
                 return outer + self._terms(rows[0], f"({variable} % {period})")

@@ -15,6 +15,7 @@ from cupf.ir.loops import loop_at, scopes_of
 
 # These are arrays already.
 ARRAYS = ("state", "step_input", "step_value", "constant", "numbers", "carried", "result")
+_DEEPEST = 64  # nodes that wait on each other in one loop, since it is written by recursion
 
 
 class _Reader(NamedTuple):
@@ -35,9 +36,21 @@ def stored_nodes(nodes: Sequence[Node], outputs: Sequence[int]) -> set[int]:
     stored = {index for index, node in enumerate(nodes) if node.op in ("join", "scan")}
     addressed = (node.args[0] for node in nodes if node.op in ("take", "element"))
     stored |= {index for index in addressed if nodes[index].size > 1 and nodes[index].op not in ARRAYS}
-    while early := _place(nodes, outputs, stored):
-        stored |= early
+    while more := _place(nodes, outputs, stored) or _too_deep(nodes, stored):
+        stored |= more
     return stored
+
+
+def _too_deep(nodes: Sequence[Node], stored: set[int]) -> set[int]:
+    """The nodes at which to cut long chains, such as a Python loop makes."""
+    depths, cuts = [0] * len(nodes), set()
+    for index, node in enumerate(nodes):
+        if node.size > 1 and index not in stored and node.op not in ARRAYS:
+            depths[index] = 1 + max((depths[arg] for arg in node.args), default=0)
+        if depths[index] == _DEEPEST:
+            depths[index] = 0
+            cuts.add(index)
+    return cuts
 
 
 def _place(nodes: Sequence[Node], outputs: Sequence[int], stored: set[int]) -> set[int]:

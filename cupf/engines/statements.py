@@ -58,10 +58,12 @@ class Statements:
         self._stored, self._bodies = stored_nodes(nodes, outputs), bodies_of(nodes)
         self._paired = {node.args for node in nodes if node.op == "sin"} & {n.args for n in nodes if n.op == "cos"}
         self._known = ChainMap[Any, str]()  # the values that the open loops over arrays have worked out
-        self._spread = self._reads_own = (
-            False  # whether lanes are taking turns; whether a loop reads an array of its own
-        )
-        self._work, self._budget, self._clock, self._names = 0, _UNROLLED, 0, 0
+        self._spread = False  # whether the lanes are taking turns
+        self._reads_own = False  # whether the open loop reads an array of the particle's own
+        self._work = 0  # the instructions in a round of it
+        self._budget = _UNROLLED  # those that are left for unrolling
+        self._clock = 0  # counts the outermost statements
+        self._names = 0
         for index in self._bodies[OUTSIDE]:
             self._statement(index)
             self._clock += 1
@@ -91,13 +93,7 @@ class Statements:
             value = self._expression(index, NO_LOOP)
             self.lines.append(f"const {type_of(node)} v{index} = {value};")
         elif node.op == "join":
-            starts = np.cumsum([0, *(self._nodes[arg].size for arg in node.args)]).tolist()
-            parts = [
-                (self._place(index)._replace(start=start), arg) for start, arg in zip(starts, node.args, strict=False)
-            ]
-            self.assign([part for part in parts if self._nodes[part[1]].size == 1])
-            for part in parts:
-                self.assign([part] * (self._nodes[part[1]].size > 1))
+            self._join(index)
         elif node.op == "scan":
             self._scan(index)
         elif index in self._stored:
@@ -118,9 +114,11 @@ class Statements:
                 value = self._read(index, self._spelling.of(at))
             else:
                 value = self._expression(index, at)
-            if not value.isidentifier():
-                self.lines.append(f"const {type_of(node)} {(name := self._new_name('w'))} = {value};")
-            self._known[key] = value if value.isidentifier() else name
+            if node.op == "convert" or not value.isidentifier():  # it is the declaration that converts
+                name = self._new_name("w")
+                self.lines.append(f"const {type_of(node)} {name} = {value};")
+                value = name
+            self._known[key] = value
         return self._known[key]
 
     def _expression(self, index: int, at: Index) -> str:
@@ -189,6 +187,17 @@ class Statements:
             combined = call(OPERATIONS[op].spelling, ["a", "b"])
             self.lines.append(f"{total} = warp_reduce({total}, []({kind} a, {kind} b) {{ return {combined}; }});")
         return total
+
+    def _join(self, index: int) -> None:
+        """The numbers go in together, and each wide part in a loop of its own."""
+        place, numbers, wide = self._place(index), list[tuple[Place, int]](), list[tuple[Place, int]]()
+        for arg in self._nodes[index].args:
+            size = self._nodes[arg].size
+            (numbers if size == 1 else wide).append((place, arg))
+            place = place._replace(start=place.start + size)
+        self.assign(numbers)
+        for part in wide:
+            self.assign([part])
 
     def _scan(self, index: int) -> None:
         node, place = self._nodes[index], self._place(index)
