@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+from cupf.ir.arrays import origin_of
 from cupf.ir.graph import DOUBLE, REAL
 from cupf.symbolic.symbols import Symbol, convert, lift, literal, operate
 from cupf.symbolic.ufuncs import where
@@ -65,16 +66,11 @@ def is_positive(value: Symbol) -> Symbol:
 def without_zero_loading(value: Symbol) -> Symbol:
     """`0 * x` or `a + 0 * x`, for a value x of the state, as what all particles share. A NaN in x shows anyway."""
     node, args = value.node, _by_level(Symbol(value.graph, arg) for arg in value.node.args)
-    if node.op == "multiply" and args[0].is_literal(0) and _is_state(args[1]):
+    if node.op == "multiply" and args[0].is_literal(0) and origin_of(value.graph.nodes, args[1].index).op == "state":
         return args[0]
     if node.op == "add" and args[0].hoisted and args[1].node.op == "multiply":
         return args[0] if without_zero_loading(args[1]).hoisted else value
     return value
-
-
-def _is_state(value: Symbol) -> bool:
-    node = value.node
-    return (value.graph.nodes[node.args[0]] if node.op in ("element", "gather") else node).op == "state"
 
 
 def _as_exponential(value: Symbol) -> tuple[Symbol, Symbol] | None:

@@ -14,6 +14,7 @@ An elementwise operation takes wide arguments of one size, and numbers. These ar
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -36,6 +37,12 @@ def to_positions(array: np.ndarray) -> Positions:
 
 def from_positions(positions: Positions) -> np.ndarray:
     return np.frombuffer(positions, np.int32)
+
+
+def origin_of(nodes: Sequence[Node], index: int) -> Node:
+    """The node that holds the values, if this one only picks them out."""
+    node = nodes[index]
+    return nodes[node.args[0]] if node.op in ("element", "gather") else node
 
 
 def numbers(graph: Graph, array: np.ndarray) -> int:

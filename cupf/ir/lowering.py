@@ -9,6 +9,8 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from cupf.ir.graph import BOOLEAN, DOUBLE, FILTER, PARTICLE, REAL, STEP, Node, StageGraph, StepInput, needed
 from cupf.ir.loops import repeats_of
 from cupf.ir.operations import MATRIX_OPERATIONS, SAMPLERS
@@ -66,10 +68,10 @@ class Lowered(NamedTuple):
     n_real_constants: int  # how many of those, at the front, particles read in the filter's dtype
 
 
-def lower(graphs: dict[str, StageGraph]) -> Lowered:
+def lower(graphs: dict[str, StageGraph], tables: np.ndarray) -> Lowered:
     nodes: list[Node] = []
     read_as_real: dict[int, bool] = {}
-    parts = {name: _Lowering(graph, nodes, read_as_real) for name, graph in graphs.items()}
+    parts = {name: _Lowering(graph, tables, nodes, read_as_real) for name, graph in graphs.items()}
     n_real = 0
     for index in sorted(read_as_real, key=lambda index: nodes[index].size):
         read_as_real[index] &= nodes[index].size == 1 or n_real + nodes[index].size <= _MOST_REAL_CONSTANTS
@@ -84,10 +86,12 @@ def lower(graphs: dict[str, StageGraph]) -> Lowered:
 class _Lowering:
     """Of one stage. It adds to `constant_nodes` and `read_as_real`, which all the stages share."""
 
-    def __init__(self, graph: StageGraph, constant_nodes: list[Node], read_as_real: dict[int, bool]) -> None:
+    def __init__(
+        self, graph: StageGraph, tables: np.ndarray, constant_nodes: list[Node], read_as_real: dict[int, bool]
+    ) -> None:
         shared = None
         if graph.observed is not None:
-            nodes, shared, own = split_shared(graph.nodes, graph.weight)
+            nodes, shared, own = split_shared(graph.nodes, graph.weight, tables)
             graph = replace(graph, nodes=nodes, weight=own)
         self.graph, self.read_as_real = graph, read_as_real
         self.lists: dict[int, list[Node]] = {FILTER: constant_nodes, STEP: [], PARTICLE: []}

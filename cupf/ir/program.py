@@ -58,7 +58,7 @@ class Program:
 
     @functools.cached_property
     def lowered(self) -> Lowered:
-        return lower(self.graphs)
+        return lower(self.graphs, self.tables)
 
     @functools.cached_property
     def stages(self) -> dict[str, Stage]:
