@@ -77,9 +77,8 @@ def is_present(value: Symbol) -> Symbol:
         return lift(True)
     # The answers are moved as the values were. An index that is none gives NaN, which counts as present.
     answers = [arrays.fill(graph, to_real(each).index, arg.node.size) for each, arg in zip(present, moved, strict=True)]
-    return (
-        Symbol(graph, graph.combine(node.op, (*answers, *node.args[len(moved) :]), REAL, node.detail, node.size)) != 0
-    )
+    index = graph.combine(node.op, (*answers, *node.args[len(moved) :]), REAL, node.detail, node.size)
+    return Symbol(graph, index) != 0
 
 
 def _is_observed(graph: Graph, index: int) -> bool:

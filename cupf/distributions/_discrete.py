@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from cupf.distributions import _categories as categories
 from cupf.distributions import _draws as draws
 from cupf.distributions._algebra import is_whole, log, ratio, times
 from cupf.distributions._base import Independent
 from cupf.errors import ModelError
 from cupf.ir.arrays import is_wide
 from cupf.layout import Shape
-from cupf.symbolic.indexing import select, take
+from cupf.symbolic.indexing.reading import select, take
 from cupf.symbolic.symbols import Symbol, array_of, literal, numbers_or_symbols, operate, symbols_of, wrap
 from cupf.symbolic.ufuncs import where
 
@@ -101,8 +102,8 @@ class Categorical(Independent):
 
     p: Any
 
-    _sample = staticmethod(lambda *p: draws.categorical(p))
-    _domain = staticmethod(lambda *p: [draws.are_probabilities(p)])
+    _sample = staticmethod(lambda *p: categories.categorical(p))
+    _domain = staticmethod(lambda *p: [categories.are_probabilities(p)])
     _outside = staticmethod(lambda k, *p: _is_no_count(k) | (k >= len(p)))
 
     @staticmethod
@@ -127,14 +128,14 @@ class Categorical(Independent):
     def _draw(self) -> list[Symbol]:
         if not is_wide((p := self._chances()).shape[-1]):
             return super()._draw()
-        return [draws.categorical_among(p)()] if p.ndim == 1 else list(draws.categorical_rows(p).flat)
+        return [categories.categorical_among(p)()] if p.ndim == 1 else list(categories.categorical_rows(p).flat)
 
     def _log_terms(self, values: list[Symbol]) -> list[Symbol]:
         if not is_wide((p := self._chances()).shape[-1]):
             return super()._log_terms(values)
         rows = wrap(p).reshape(len(values), -1)
         chances = take(rows, (np.arange(len(values)), np.floor(array_of(values, (len(values),)))))
-        return _OneOfMany(chances, p.shape[-1], draws.rows_are_probabilities(rows))._log_terms(values)
+        return _OneOfMany(chances, p.shape[-1], categories.rows_are_probabilities(rows))._log_terms(values)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from cupf.distributions import _categories as categories
 from cupf.distributions import _draws as draws
 from cupf.errors import ModelError, warn
 from cupf.ir.arrays import is_wide
 from cupf.symbolic import messages
-from cupf.symbolic.indexing import take
+from cupf.symbolic.indexing.reading import take
 from cupf.symbolic.symbols import (
     INT,
     Symbol,
@@ -144,9 +145,8 @@ class Generator:
         if np.dtype(dtype).kind not in "biu":
             raise ModelError(f"integers draws whole numbers, but dtype is {np.dtype(dtype)}. Leave it out.")
         low, high = (0, low) if high is None else (low, high)
-        return _independent(lambda a, b: draws.integer(a, b + int(endpoint)), size, low, high).astype(
-            bool if np.dtype(dtype) == bool else int
-        )
+        drawn = _independent(lambda a, b: categories.integer(a, b + int(endpoint)), size, low, high)
+        return drawn.astype(bool if np.dtype(dtype) == bool else int)
 
     def binomial(self, n: Any, p: Any, size: Any = None) -> Any:
         return _whole(_independent(draws.binomial, size, n, p))
@@ -156,12 +156,12 @@ class Generator:
 
     def multinomial(self, n: Any, pvals: Any, size: Any = None) -> Any:
         _tell_of_routes("multinomial", n, pvals)
-        return _whole(_counts(draws.multinomial, draws.wide_multinomial, size, n, pvals))
+        return _whole(_counts(categories.multinomial, categories.wide_multinomial, size, n, pvals))
 
     def euler_multinomial(self, n: Any, rates: Any, dt: Any) -> Any:
         """How many of `n` leave at each of the competing rates within `dt`. Those who stay are left out."""
         _tell_of_routes("euler_multinomial", n, rates)
-        return _counts(draws.euler_multinomial, draws.wide_euler_multinomial, None, n, rates, dt)
+        return _counts(categories.euler_multinomial, categories.wide_euler_multinomial, None, n, rates, dt)
 
     def choice(self, a: Any, size: Any = None, replace: bool = True, p: Any = None) -> Any:
         options = symbols_of(a) if is_traced(a) else np.asarray(a)
@@ -169,12 +169,16 @@ class Generator:
         if count < 1 or (not replace and math.prod(_shape(size)) > 1):
             raise ModelError("choice needs at least one option, and draws several only with replace=True.")
         if p is None:
-            index = _independent(lambda: draws.integer_below(count), size)
+            index = _independent(lambda: categories.integer_below(count), size)
         else:
             chances = numbers_or_symbols(p if is_traced(p) or isinstance(p, np.ndarray) else np.asarray(p))
             if chances.shape != (count,):
                 raise ModelError(f"choice has {count} options, but p has shape {chances.shape}.")
-            draw = draws.categorical_among(chances) if is_wide(count) else lambda: draws.categorical(list(chances))
+            draw = (
+                categories.categorical_among(chances)
+                if is_wide(count)
+                else lambda: categories.categorical(list(chances))
+            )
             index = _independent(draw, size)
         return take(options, index) if options.ndim else _whole(index)
 

@@ -29,10 +29,8 @@ class MultivariateNormal(Distribution):
 
     def _as_independent(self) -> Normal | None:
         """If it is wide, and its covariance is diagonal."""
-        cov, size = numbers_or_symbols(self.cov), math.prod(shape := self._shape())
-        if cov.shape != shape * 2 or products.is_unrolled(size, size):
-            return None
-        if not (products.zeros_in(cov) | np.eye(size, dtype=bool)).all():
+        cov = numbers_or_symbols(self.cov)
+        if cov.ndim != 2 or cov.shape != self._shape() * 2 or not linalg.is_wide_diagonal(cov):
             return None
         if cov.dtype != object and not (np.diagonal(cov) >= 0).all():
             return None  # for the error

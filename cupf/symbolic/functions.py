@@ -10,7 +10,7 @@ import numpy as np
 from cupf.errors import ModelError
 from cupf.ir.arrays import is_wide
 from cupf.symbolic import casting, linalg, messages, products
-from cupf.symbolic.indexing import count_passed, select, take
+from cupf.symbolic.indexing.reading import bisect, count_passed, select, take
 from cupf.symbolic.symbols import (
     FLOAT,
     HANDLERS,
@@ -165,10 +165,7 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     last = len(knots) - 1
 
     def at(point: Symbol) -> Symbol:
-        low = literal(0)
-        for bit in reversed(range(last.bit_length())):
-            further = np.minimum(low + 2**bit, last)
-            low = where(take(knots, further) <= point, further, low)
+        low = bisect(last, lambda count: take(knots, count) <= point)
         high = np.minimum(low + 1, last)
         fraction = (point - take(knots, low)) / (take(knots, high) - take(knots, low))
         inside = take(values, low) + fraction * (take(values, high) - take(values, low))

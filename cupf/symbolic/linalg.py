@@ -8,8 +8,9 @@ import numpy as np
 from cupf.errors import ModelError
 from cupf.symbolic import messages
 from cupf.symbolic.context import active
-from cupf.symbolic.products import is_unrolled, matmul
+from cupf.symbolic.products import is_unrolled, matmul, zeros_in
 from cupf.symbolic.symbols import Symbol, array_of, is_traced, operate, symbols_of, wrap
+from cupf.symbolic.wide import each
 
 
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
@@ -51,13 +52,23 @@ def square(a: Any) -> np.ndarray:
     return matrix
 
 
+def is_wide_diagonal(matrix: np.ndarray) -> bool:
+    """Of a square one, of numbers or of Symbols."""
+    return not is_unrolled(*matrix.shape) and bool((zeros_in(matrix) | np.eye(len(matrix), dtype=bool)).all())
+
+
 def _by_blocks(op: str, matrix: np.ndarray) -> np.ndarray:
+    def of_one(entry: Symbol) -> Symbol:
+        return operate("sqrt", entry) if op == "cholesky" else 1 / entry
+
     graph, result = active(), np.full(matrix.shape, symbols_of(0))
+    if is_wide_diagonal(matrix):
+        result[np.diag_indices(len(matrix))] = each(of_one, np.diagonal(matrix))
+        return result
     for block in _blocks(matrix):
         part = np.ix_(block, block)
         if len(block) == 1:
-            (entry,) = matrix[part].flat
-            entries = [operate("sqrt", entry) if op == "cholesky" else 1 / entry]
+            entries = [of_one(matrix[part].item())]
         else:
             indices = graph.apply_to_matrix(op, [entry.index for entry in matrix[part].flat])
             entries = [Symbol(graph, index) for index in indices]

@@ -128,4 +128,4 @@ def _gathered(factor: Symbol | np.ndarray, positions: np.ndarray) -> Symbol:
     """Plain numbers are put in order now, so that particles need no table of positions for them."""
     if isinstance(factor, Symbol):
         return Symbol(factor.graph, arrays.gather(factor.graph, convert(factor, REAL).index, positions))
-    return of_numbers(factor.ravel()[positions].astype(np.float64))
+    return of_numbers(factor.ravel()[positions].astype(np.float64, copy=False))

@@ -3,7 +3,7 @@
 NumPy itself does the shapes, slices and broadcasting. The other modules of this package fill HANDLERS.
 """
 
-import functools
+import gc
 import itertools
 import math
 import numbers
@@ -39,6 +39,8 @@ def call(function: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
 class _Dispatching:
     """Hands NumPy's calls to HANDLERS."""
 
+    __slots__ = ()
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return HANDLERS[np.ufunc](ufunc, method, *inputs, **options)
 
@@ -71,6 +73,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
 class Symbol(_Dispatching):
     """One number or boolean that is not known while tracing. Out of the model's sight, it may be a whole wide node."""
 
+    __slots__ = ("graph", "index", "rank", "source")  # a wide array has one for each value
     shape, ndim, size, dtype = (), 0, 1, np.dtype(object)
     position = 0  # in the node `source`
 
@@ -157,13 +160,16 @@ class Symbol(_Dispatching):
 class Element(Symbol):
     """One value of a wide node. It gets a node of its own only if it is used alone."""
 
+    __slots__ = ("position",)
+
     def __init__(self, graph: Trace, source: int, position: int, rank: int) -> None:
-        self.graph, self.source, self.position, self.rank = graph, source, position, rank
+        self.graph, self.source = graph, source
+        self.position, self.rank = position, rank
 
     def ranked(self, rank: int) -> Symbol:
         return self if rank == self.rank else Element(self.graph, self.source, self.position, rank)
 
-    @functools.cached_property
+    @property
     def index(self) -> int:  # type: ignore[override]
         return arrays.element(self.graph, self.source, self.position, self.rank < FLOAT)
 
@@ -173,7 +179,13 @@ def elements_of(whole: Symbol, size: int) -> list[Symbol]:
     if whole.node.size == 1:
         return [whole] * size
     graph, source, rank = map(itertools.repeat, (whole.graph, whole.index, whole.rank))
-    return list(map(Element, graph, source, range(size), rank))  # type: ignore[arg-type]
+    collects = gc.isenabled()
+    gc.disable()  # Elements form no cycles, and looking for some would take most of the time
+    try:
+        return list(map(Element, graph, source, range(size), rank))  # type: ignore[arg-type]
+    finally:
+        if collects:
+            gc.enable()
 
 
 class Traced(_Dispatching, np.ndarray):  # type: ignore[misc]
@@ -268,6 +280,10 @@ def symbols_of(value: Any) -> np.ndarray:
     require_size(len(value) if isinstance(value, range) else size_of(value))
     if isinstance(value, np.ma.MaskedArray):
         value = np.ma.filled(value.astype(float), np.nan)
+    if isinstance(value, np.ndarray) and value.dtype.kind in RANKS and arrays.is_wide(*value.shape):
+        array = np.empty_like(np.asarray(value), object)
+        array[...] = array_of(elements_of(of_numbers(np.asarray(value)), value.size), value.shape)
+        return array
     array = np.array(value.checked() if type(value) is Traced else value, object)
     require_size(array.size)
     values = array.ravel().tolist()

@@ -227,8 +227,8 @@ def _reduce(
     return wrap(array_of([functools.reduce(RULES[name], [*first, *row]) for row in rows], shape))
 
 
-def _accumulate(name: str, values: np.ndarray, axis: int = 0) -> Any:
-    rows = np.moveaxis(values, axis, -1)
+def _accumulate(name: str, values: np.ndarray, axis: Any = 0) -> Any:
+    rows = np.moveaxis(values, range(values.ndim) if axis is None else axis, -1)
     if name in IDENTITIES and goes_wide(rows.shape, [rows]):
         rows[...] = unpack(fold(name, pack(rows), rows.size // rows.shape[-1], rows.shape[-1], True), rows.shape)
     else:

@@ -17,7 +17,7 @@ from cupf.errors import ModelError
 from cupf.layout import Shape
 from cupf.model import Model
 from cupf.symbolic import messages
-from cupf.symbolic.indexing import SEQUENCES, Table
+from cupf.symbolic.indexing.tables import SEQUENCES, Table
 from cupf.tracer.errors import Refused
 from cupf.tracer.outside import Outside
 from cupf.tracer.outside.contents import GENERATORS, contents, is_cupfs

@@ -13,7 +13,7 @@ import numpy as np
 
 from cupf.errors import warn
 from cupf.symbolic import messages
-from cupf.symbolic.indexing import like
+from cupf.symbolic.indexing.tables import like
 from cupf.tracer.attributes import Notes, copied, held_by, kept_over_properties, notes_of, show
 from cupf.tracer.constructors import can_rebuild, made, reworked, touched
 from cupf.tracer.outside.contents import contents

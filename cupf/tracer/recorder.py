@@ -13,7 +13,7 @@ from cupf.ir.program import Signature
 from cupf.layout import Layout
 from cupf.symbolic import messages, views
 from cupf.symbolic.context import Trace, active, recording
-from cupf.symbolic.indexing import like
+from cupf.symbolic.indexing.tables import like
 from cupf.symbolic.symbols import Symbol, array_of, elements_of, leaf, symbols_of, wrap
 from cupf.symbolic.wide import pack_whole
 from cupf.tracer import attributes

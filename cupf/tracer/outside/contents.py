@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupf.symbolic.indexing import SEQUENCES
+from cupf.symbolic.indexing.tables import SEQUENCES
 from cupf.symbolic.symbols import Symbol
 from cupf.tracer.errors import Refused
 
