@@ -88,19 +88,35 @@ def expected_of(name, rows):
         return np.array([FAMILIES[name][1](*row) for row in rows], float)
 
 
-@each_way()
-def test_agrees_with_scipy(backend, dtype, hoisted):
-    rows = {name: cases(name) for name in FAMILIES}
-    longest, pieces, start = max(map(len, rows.values())), {}, 0
+def assert_agree(backend, dtype, hoisted, others):
+    """One component takes each case in turn, beside that many others of a harmless case."""
+    rows = {name: cases(name) for name in FAMILIES if not others or name != "Categorical"}
+    longest, pieces, expected, start = max(map(len, rows.values())), {}, {}, 0
     for name, own in rows.items():
-        pieces[name] = lambda _, x, step, family=FAMILIES[name][0], a=start, b=start + own.shape[1]: family(
-            *x[a + 1 : b]
-        ).log_density(x[a])
-        start += own.shape[1]
+        exact = expected_of(name, own)
+        harmless = np.flatnonzero(abs(exact) < 5)[0]
+
+        def piece(_, x, step, name=name, usual=own[harmless], start=start):
+            given = [x[start + k] for k in range(len(usual))]
+            if others:
+                given = [np.append(np.full(others, each), value) for each, value in zip(usual, given, strict=True)]
+            return FAMILIES[name][0](*given[1:]).log_density(given[0])
+
+        pieces[name], expected[name], start = piece, exact + others * exact[harmless], start + own.shape[1]
     starts = np.hstack([np.resize(own, (longest, own.shape[1])) for own in rows.values()])
     results = results_of(backend, dtype, pieces, starts, hoisted=hoisted)
-    for name, own in rows.items():
-        assert_same(results[name][: len(own)], expected_of(name, own), 2e-5 if dtype == "float32" else 1e-8, name)
+    for name, exact in expected.items():
+        assert_same(results[name][: len(exact)], exact, 2e-5 if dtype == "float32" else 1e-8, name)
+
+
+@each_way()
+def test_agrees_with_scipy(backend, dtype, hoisted):
+    assert_agree(backend, dtype, hoisted, others=0)
+
+
+@each_way(on_gpu=())
+def test_a_wide_one_agrees_with_scipy(backend, dtype, hoisted):
+    assert_agree(backend, dtype, hoisted, others=16)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -164,7 +180,7 @@ def test_missing_components_drop_out_and_channels_match_by_name(backend, dtype):
     if backend == "g++":
         program = trace_filter(model, Signature(layout))
         states, constants = np.full((30, 1, 1), 0.5, dtype), program.constants({})
-        results = Built(program, dtype).run("observation", states, constants, lambda read: flat[:, read.position])[:, 0]
+        results = Built(program, dtype).run("observation", states, constants, lambda read: flat[:, read.columns])[:, 0]
     else:
         results = cupf.ParticleFilter(model, 1, dtype=dtype, device=backend).run(layout.split(flat)).increments
     expected = [model.exact(layout.split(row)) for row in flat]

@@ -5,13 +5,12 @@ import functools
 import numpy as np
 import pytest
 from scipy import stats
-from support.programs import BACKENDS, results_of
+from support.programs import BACKENDS, assert_follows, results_of
 
 import cupf
 from cupf import distributions as d
 
 COUNT = 20_000
-LEVEL = 1e-5  # some 500 seeded tests are made, so a sound sampler fails one of them once in 200 seeds
 COV = np.array([[2, 0.6, -0.3], [0.6, 1, 0.2], [-0.3, 0.2, 0.5]])
 SINGULAR = np.outer([0.1, 0.3, 0.7], [0.1, 0.3, 0.7])
 LEAVING = -np.expm1(-0.5 * 3)
@@ -66,6 +65,10 @@ METHODS = {
         *(stats.binom(100, LEAVING / 3), stats.binom(100, LEAVING * 2 / 3)),
     ),
     "choice": (lambda rng, one: [rng.choice(5), rng.choice(100_000)], stats.randint(0, 5), stats.randint(0, 100_000)),
+    "integers": (
+        lambda rng, one: [rng.integers(3), rng.integers(-one, 300, endpoint=True), *rng.integers([1, 2], 10**7 * one)],
+        *(stats.randint(*ends) for ends in ((0, 3), (-1, 301), (1, 10**7), (2, 10**7))),
+    ),
     "choice of": (lambda rng, one: rng.choice([3, 1, 2], p=[0.5 * one, 0.2, 0.3]) - 1, between(0.2, 0.3, 0.5)),
     "choice of traced": (lambda rng, one: rng.choice([one, 0], p=[0.25, 0.75]), stats.bernoulli(0.25)),
 }
@@ -107,22 +110,12 @@ CERTAIN = {
         lambda rng, one: [rng.binomial(10_000_000.5, one / 2), *rng.euler_multinomial(1_000_000.5 * one, [1, 2], 1)],
         np.nan,
     ),
+    "bad bounds": (lambda rng, one: [rng.integers(0), rng.integers(2, one), rng.integers(one / 2, 3)], np.nan),
     "bad rates": (lambda rng, one: rng.euler_multinomial(5, [-one, 2], 1), np.nan),
     "bad chances": (lambda rng, one: [*rng.multinomial(5, [one, 1, 0]), rng.choice(2, p=[one, 1])], np.nan),
     "indefinite": (lambda rng, one: rng.multivariate_normal([0, 0], np.array([[0, 1], [1, 1]]) * one), np.nan),
     "asymmetric": (lambda rng, one: rng.multivariate_normal([0, 0], np.array([[1, 0.5], [0, 1]]) * one)[1], np.nan),
 }
-
-
-def assert_follows(drawn, distribution, label):
-    """Kolmogorov and Smirnov's test, in which each count is spread evenly over its step of the distribution."""
-    assert np.isfinite(drawn).all(), label
-    levels = distribution.cdf(drawn)
-    if hasattr(distribution, "pmf"):
-        chances = distribution.pmf(drawn)
-        assert (chances > 0).all(), label
-        levels = levels - chances * np.random.default_rng(0).random(len(drawn))
-    assert stats.kstest(levels, "uniform").pvalue > LEVEL, label
 
 
 @functools.cache

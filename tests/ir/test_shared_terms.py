@@ -116,3 +116,21 @@ def test_the_two_parts_add_up_to_the_density(seed):
     with np.errstate(invalid="ignore"):
         expected = np.broadcast_to(density(y, result.history.particles[0]), 20)
     assert_close(result.history.log_weights[0] + result.log_likelihood + np.log(20), expected, atol=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:The filter collapsed")
+@pytest.mark.parametrize("seed", range(40))
+def test_the_two_parts_of_a_wide_sum_add_up_to_it(seed):
+    """Only some of the values that are added up depend on the particle."""
+    rng = np.random.default_rng(seed)
+    term, y, loadings = random_log_density(rng, 4), rng.normal(size=(3, 20)), rng.integers(3, size=20) / 2
+
+    def density(y, x):
+        values = [loadings * x, np.append(np.full(9, 0.5), x * np.arange(11) / 8), np.diag(loadings) @ (x + y[0])]
+        return np.sum(term(y, values[seed % 3][::-1]) + y[0]) * y[1, 0]
+
+    model = type("Random", (Prior,), {"log_density": lambda self, y, x, step: density(y, x)})()
+    result = cupf.ParticleFilter(model, 20, record="history", seed=seed, device="cpu").run([y])
+    with np.errstate(invalid="ignore"):
+        expected = [density(y, x) for x in result.history.particles[0]]
+    assert_close(result.history.log_weights[0] + result.log_likelihood + np.log(20), expected, atol=1e-9)

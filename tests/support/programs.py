@@ -1,21 +1,26 @@
 """Runs a piece of model code on many states: through the filter on either device, or as C built with g++."""
 
+import contextlib
 import ctypes
 import warnings
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import cupf
 from cupf.device.sources import source
 from cupf.engines.codegen import model_source, packed_tables
+from cupf.engines.cuda import tuning
 from cupf.engines.numpy import evaluate
 from cupf.ir.program import Signature, Varied
 from cupf.layout import Layout
 from cupf.tracer import trace_filter
 from support.device.compilers import host_library
+from support.device.lockstep import emulated_gpu
 
 BACKENDS = ["cpu", "g++", pytest.param("cuda", marks=pytest.mark.gpu)]
+LEVEL = 1e-5  # some 1,500 seeded tests are made, so a sound sampler fails one of them once in 70 seeds
 
 # A filter refuses NaN in a state, so these stand for what is not finite.
 _CODES = {"nan": -7777.25, "inf": 8888.25, "-inf": -8888.25}
@@ -25,9 +30,10 @@ _HARNESS = """
 template <class Values> double shared_of(const Values&) { return 0; }
 double shared_of(const model::Observation::StepValues& values) { return values.shared_log_weight; }
 
+// Unless it is static, all the libraries that are loaded share one `values`, whatever its size in each.
 template <class Stage>
-double run(real* x, const double* constants, const double* tables, const double* const* inputs,
-           Context<real>& context) {
+static double run(real* x, const double* constants, const double* tables, const double* const* inputs,
+                  Context<real>& context) {
   real reals[model::REAL_CONSTANTS + 1], normals[Stage::NORMALS + 1], uniforms[Stage::UNIFORMS + 1];
   for (int k = 0; k < model::REAL_CONSTANTS; ++k) reals[k] = constants[k];
   static typename Stage::StepValues values;
@@ -56,6 +62,15 @@ def each_way(on_gpu=("float32", "float64")):
     ways = [(backend, *level) for backend in ("cpu", "g++") for level in levels]
     ways += [pytest.param("cuda", dtype, False, marks=pytest.mark.gpu) for dtype in on_gpu]
     return pytest.mark.parametrize(("backend", "dtype", "hoisted"), ways)
+
+
+@contextlib.contextmanager
+def device_of(backend):
+    """The device to run on. A "warp" shares each particle, and an "emulated warp" does so on the CPU."""
+    with pytest.MonkeyPatch.context() as patch, emulated_gpu() if "emulated" in backend else contextlib.nullcontext():
+        if "warp" in backend:
+            patch.setattr(tuning, "choose_lanes", lambda program, dtype: 32)
+        yield "cpu" if backend == "cpu" else "cuda"
 
 
 def run_stage(program, name, state, *, varied=None, noise=None, y=(), **inputs):
@@ -146,8 +161,8 @@ def results_of(backend, dtype, pieces, starts, particles=1, **options):
         for stage in ("initial", "transition"):
             built.run(stage, states, program.constants(varied), lambda each: float(each.kind == "dt"))
     else:
-        settings = {"record": ("history",), "dtype": dtype, "device": backend, "seed": 1}
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), device_of(backend) as device:
+            settings = {"record": ("history",), "dtype": dtype, "device": device, "seed": 1}
             warnings.filterwarnings("ignore", ".* above 2.24")  # operations are tried on huge values too
             result = cupf.ParticleFilter(model, particles, vary=varied, **settings).run([0.0])
         states = result.history.particles[:, 0]
@@ -162,3 +177,14 @@ def assert_same(results, expected, tolerance, label):
     results, expected = np.asarray(results), np.reshape(expected, np.shape(results))
     assert np.isfinite(expected).any(), label
     np.testing.assert_allclose(results, expected, rtol=tolerance, atol=tolerance, equal_nan=True, err_msg=label)
+
+
+def assert_follows(drawn, distribution, label):
+    """Kolmogorov and Smirnov's test, in which each count is spread evenly over its step of the distribution."""
+    assert np.isfinite(drawn).all(), label
+    levels = distribution.cdf(drawn)
+    if hasattr(distribution, "pmf"):
+        chances = distribution.pmf(drawn)
+        assert (chances > 0).all(), label
+        levels = levels - chances * np.random.default_rng(0).random(len(drawn))
+    assert stats.kstest(levels, "uniform").pvalue > LEVEL, label

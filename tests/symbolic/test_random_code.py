@@ -3,10 +3,12 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from support.programs import run_stage
 from support.random_code import TABLE, random_lines, run
 
 import cupf
+from cupf.ir import arrays
 from cupf.ir.program import Signature
 from cupf.layout import Layout
 from cupf.tracer import trace_filter
@@ -41,8 +43,10 @@ def outcome(lines):
     return "right" if np.allclose(found, expected, rtol=1e-12, atol=1e-12) else "wrong"
 
 
-def test_it_is_right_or_refused_and_mostly_right():
-    programs = [random_lines(seed, PLAIN, STARTS) for seed in range(200)]
+@pytest.mark.parametrize(("wide", "seeds"), [(arrays.WIDE, range(200)), (2, range(200, 260)), (3, range(260, 320))])
+def test_it_is_right_or_refused_and_mostly_right(monkeypatch, wide, seeds):
+    monkeypatch.setattr(arrays, "WIDE", wide)  # a lower one sends these small arrays the way of wide ones
+    programs = [random_lines(seed, PLAIN, STARTS) for seed in seeds]
     outcomes = [outcome(lines) for lines in programs]
     assert [lines for lines, each in zip(programs, outcomes, strict=True) if each == "wrong"] == []
     assert outcomes.count("right") > 0.6 * len(programs)
