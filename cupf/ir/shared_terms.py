@@ -145,7 +145,7 @@ def _holds_of_all(node: Node, given: list[np.ndarray]) -> np.ndarray:
     if node.op == "element":
         return given[0][node.detail : node.detail + 1] if len(given[0]) > 1 else given[0]
     if node.op == "reduce":
-        return given[0].reshape(node.size, -1).all(axis=1)
+        return np.asarray(given[0].reshape(node.size, -1).all(axis=1))
     return functools.reduce(np.logical_and, given, np.ones(node.size, bool))
 
 
