@@ -36,16 +36,13 @@ def on_a_gpu(model, n, y, inputs=None, **options):
         cupf.ParticleFilter(model, n, device="cuda", **options).run(y, inputs=inputs)
 
 
-def long_transition(n):
-    return lambda self, x, step: functools.reduce(lambda value, _: np.sin(value), range(n), x)
-
-
 # A part of the page's row, the limit as it is written there, and a call of that size.
 LIMITS = [
     ("Values in a state", "4,096", lambda n: run(initial=lambda self, step: np.zeros(n))),
     ("Values in an observation", "16,384", lambda n: run(ones(1, n), observation=lambda s, x, _: Normal(x, ones(n)))),
     ("Values in one traced array", "200,000", lambda n: run(transition=lambda s, x, step: step.rng.normal(size=n))),
-    ("Operations in a method", "200,000", lambda n: run(transition=long_transition(n))),
+    ("Multiplications", "2^24", lambda n: run(transition=lambda s, x, _: ones(97, n // 97) @ (x * ones(n // 97)))),
+    ("Rounds", "2^24", lambda n: run(transition=lambda s, x, step: cupf.loop(n, lambda k, x: x, x))),
     ("Particles |", "2^30", make),
     ("Particles on a GPU", "2^28", lambda n: on_a_gpu(Outbreak(), n, [1.0], OUTBREAK_INPUTS)),
     ("Filters in a batch", "2^31 - 1", lambda n: make(batch=n)),
@@ -85,3 +82,9 @@ def test_one_more_than_the_limit_is_refused_at_once(row, written, call):
     finally:
         tracemalloc.stop()
     assert any(spelling in str(refusal.value) for spelling in (written, f"{limit}", f"{limit:,}")), refusal.value
+
+
+def test_one_operation_more_than_the_limit_is_refused():
+    assert any("Operations in a method" in line and "200,000" in line for line in PAGE.splitlines())
+    with pytest.raises(cupf.ModelError, match="200,000 operations"):
+        run(transition=lambda self, x, step: functools.reduce(lambda value, _: np.sin(value), range(200_000), x))

@@ -12,8 +12,9 @@ from cupf.ir import arrays
 from cupf.ir.graph import REAL, Graph, Tables
 from cupf.ir.interpreter import value_of
 from cupf.layout import Shape
+from cupf.symbolic.arrays import array_of, elements_of, symbols_of
 from cupf.symbolic.context import ACTIVE, Trace, recording, users_line
-from cupf.symbolic.symbols import Symbol, array_of, elements_of, lift, literal, operate, symbols_of
+from cupf.symbolic.symbols import Symbol, lift, literal, operate
 from cupf.symbolic.ufuncs import where
 from cupf.symbolic.wide import fold, goes_wide, pack, packed
 

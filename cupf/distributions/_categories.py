@@ -9,8 +9,9 @@ import numpy as np
 from cupf.distributions._algebra import checked, every, from_zero, is_positive, is_whole, to_double, to_real, total
 from cupf.distributions._draws import binomial, independent, random
 from cupf.ir.graph import DOUBLE
+from cupf.symbolic.arrays import traced, wrap
 from cupf.symbolic.indexing.reading import count_passed
-from cupf.symbolic.symbols import Symbol, literal, operate, traced, wrap
+from cupf.symbolic.symbols import Symbol, literal, operate
 from cupf.symbolic.ufuncs import where
 from cupf.symbolic.wide import each
 

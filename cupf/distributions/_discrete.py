@@ -13,8 +13,9 @@ from cupf.distributions._base import Independent
 from cupf.errors import ModelError
 from cupf.ir.arrays import is_wide
 from cupf.layout import Shape
+from cupf.symbolic.arrays import array_of, numbers_or_symbols, symbols_of, wrap
 from cupf.symbolic.indexing.reading import select, take
-from cupf.symbolic.symbols import Symbol, array_of, literal, numbers_or_symbols, operate, symbols_of, wrap
+from cupf.symbolic.symbols import Symbol, literal, operate
 from cupf.symbolic.ufuncs import where
 
 

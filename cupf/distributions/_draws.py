@@ -12,8 +12,9 @@ from cupf.errors import ModelError
 from cupf.ir import numpy_operations
 from cupf.ir.arrays import is_wide
 from cupf.symbolic import linalg, products
+from cupf.symbolic.arrays import numbers_or_symbols, symbols_of, traced, wrap
 from cupf.symbolic.context import active
-from cupf.symbolic.symbols import Symbol, lift, literal, numbers_or_symbols, operate, symbols_of, traced, wrap
+from cupf.symbolic.symbols import Symbol, lift, literal, operate
 from cupf.symbolic.ufuncs import where
 from cupf.symbolic.wide import each
 
@@ -28,6 +29,8 @@ def _draw(op: str, *arguments: Any) -> Symbol:
 
 def independent(draw: Callable[..., Symbol], shape: tuple[int, ...], *arguments: Any) -> Any:
     """A draw for each element of the shape, which the arguments broadcast to."""
+    if not shape:
+        return each(draw, *arguments)
     return each(lambda _, *own: draw(*own), np.broadcast_to(symbols_of(0), shape), *arguments)
 
 

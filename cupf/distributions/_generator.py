@@ -12,18 +12,9 @@ from cupf.distributions import _draws as draws
 from cupf.errors import ModelError, warn
 from cupf.ir.arrays import is_wide
 from cupf.symbolic import messages
+from cupf.symbolic.arrays import array_of, numbers_or_symbols, symbols_of, traced, wrap
 from cupf.symbolic.indexing.reading import take
-from cupf.symbolic.symbols import (
-    INT,
-    Symbol,
-    array_of,
-    is_traced,
-    numbers_or_symbols,
-    require_size,
-    symbols_of,
-    traced,
-    wrap,
-)
+from cupf.symbolic.symbols import INT, Symbol, is_traced, require_size
 from cupf.symbolic.wide import each, goes_wide, packed, unpack
 
 
@@ -140,7 +131,7 @@ class Generator:
         return _independent(draws.von_mises, size, mu, kappa)
 
     def integers(
-        self, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False
+        self, low: Any, high: Any = None, size: Any = None, dtype: Any = "int64", endpoint: bool = False
     ) -> Any:
         if np.dtype(dtype).kind not in "biu":
             raise ModelError(f"integers draws whole numbers, but dtype is {np.dtype(dtype)}. Leave it out.")

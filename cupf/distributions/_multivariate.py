@@ -12,7 +12,8 @@ from cupf.distributions._base import Distribution, is_present
 from cupf.distributions._continuous import Normal
 from cupf.layout import Shape
 from cupf.symbolic import linalg, products
-from cupf.symbolic.symbols import Symbol, array_of, lift, literal, numbers_or_symbols, symbols_of, wrap
+from cupf.symbolic.arrays import array_of, numbers_or_symbols, symbols_of, wrap
+from cupf.symbolic.symbols import Symbol, lift, literal
 from cupf.symbolic.ufuncs import where
 from cupf.symbolic.wide import each
 

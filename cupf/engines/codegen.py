@@ -151,7 +151,7 @@ class _Writer:
         setup = Statements(stage.setup, [index for index, _ in stage.step_values], leaf, self._spelling, prefix="step.")
         values = [(f"step.{name}", index) for name, (index, _) in zip(names, stage.step_values, strict=True)]
         setup.assign([(Place(field), index) for field, index in values if stage.setup[index].size > 1])
-        setup.lines += [f"{field} = v{index};" for field, index in values if stage.setup[index].size == 1]
+        setup.code.lines += [f"{field} = v{index};" for field, index in values if stage.setup[index].size == 1]
         fields = [
             ("double" if kind == DOUBLE else "real", name, stage.setup[index].size)
             for name, (index, kind) in zip(names, stage.step_values, strict=True)
@@ -164,10 +164,10 @@ class _Writer:
 
         body = Statements(stage.body, stage.outputs, leaf, self._spelling, self._lanes)
         body.assign([(Place("x", position, True), index) for position, index in stage.writes])
-        body.lines += [f"context.unfinished = v{index};" for index in (stage.unfinished,) if index is not None]
-        body.lines.append("return 0;" if stage.weight is None else f"return v{stage.weight};")
-        self._has_loops |= body.has_loops and name != "initial"
-        self._indexes_memory |= body.indexes_memory and name != "initial"
+        body.code.lines += [f"context.unfinished = v{index};" for index in (stage.unfinished,) if index is not None]
+        body.code.lines.append("return 0;" if stage.weight is None else f"return v{stage.weight};")
+        self._has_loops |= body.code.has_loops and name != "initial"
+        self._indexes_memory |= body.code.indexes_memory and name != "initial"
         return _STAGE.format(
             name=name.title().replace("_", ""),
             step_inputs=len(stage.step_inputs),
@@ -176,8 +176,8 @@ class _Writer:
             has_step_values=str(bool(stage.step_values)).lower(),
             weighs=str(stage.weight is not None).lower(),
             fields=self._block([f"{kind} {name}{f'[{size}]' * (size > 1)};" for kind, name, size in fields], 4),
-            setup=self._block(setup.lines, 4),
-            body=self._block([*self._declared(body.arrays), *body.lines], 4),
+            setup=self._block(setup.code.lines, 4),
+            body=self._block([*self._declared(body.arrays), *body.code.lines], 4),
         )
 
     def _leaf(self, node: Node, position: str, fields: list[str], dealer: str | None) -> str:

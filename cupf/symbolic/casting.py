@@ -7,21 +7,9 @@ import numpy as np
 from cupf.errors import ModelError
 from cupf.ir.graph import BOOLEAN, REAL
 from cupf.symbolic import messages
+from cupf.symbolic.arrays import array_of, symbols_of
 from cupf.symbolic.context import refuse
-from cupf.symbolic.symbols import (
-    BOOL,
-    FLOAT,
-    HANDLERS,
-    INT,
-    RANKS,
-    Symbol,
-    Traced,
-    array_of,
-    convert,
-    operate,
-    rank_of,
-    symbols_of,
-)  # fmt: skip
+from cupf.symbolic.symbols import BOOL, FLOAT, HANDLERS, INT, RANKS, Symbol, Traced, convert, operate, rank_of
 from cupf.symbolic.wide import each
 
 DTYPES = {BOOL: bool, INT: int, FLOAT: float}

@@ -10,6 +10,7 @@ import numpy as np
 from cupf.errors import ModelError
 from cupf.ir.arrays import is_wide
 from cupf.symbolic import casting, linalg, messages, products
+from cupf.symbolic.arrays import numbers_or_symbols, size_of, symbols_of, traced, wrap
 from cupf.symbolic.indexing.reading import bisect, count_passed, select, take
 from cupf.symbolic.symbols import (
     FLOAT,
@@ -19,14 +20,9 @@ from cupf.symbolic.symbols import (
     Traced,
     is_traced,
     literal,
-    numbers_or_symbols,
     operate,
     rank_of,
     require_size,
-    size_of,
-    symbols_of,
-    traced,
-    wrap,
 )
 from cupf.symbolic.ufuncs import where
 from cupf.symbolic.wide import each

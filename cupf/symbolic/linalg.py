@@ -7,9 +7,10 @@ import numpy as np
 
 from cupf.errors import ModelError
 from cupf.symbolic import messages
+from cupf.symbolic.arrays import array_of, symbols_of, wrap
 from cupf.symbolic.context import active
 from cupf.symbolic.products import is_unrolled, matmul, zeros_in
-from cupf.symbolic.symbols import Symbol, array_of, is_traced, operate, symbols_of, wrap
+from cupf.symbolic.symbols import Symbol, is_traced, operate
 from cupf.symbolic.wide import each
 
 

@@ -19,8 +19,9 @@ from cupf.ir.arrays import is_wide
 from cupf.ir.graph import BOOLEAN, PARTICLE, REAL, Node
 from cupf.layout import Shape
 from cupf.symbolic import messages
+from cupf.symbolic.arrays import array_of, symbols_of, wrap
 from cupf.symbolic.context import ACTIVE, active, refuse
-from cupf.symbolic.symbols import BOOL, INT, Symbol, array_of, convert, is_traced, literal, operate, symbols_of, wrap
+from cupf.symbolic.symbols import BOOL, INT, Symbol, convert, is_traced, literal, operate
 from cupf.symbolic.wide import pack_whole, unpack
 
 MAX_ROUNDS = 2**24  # which float32 can still count to

@@ -11,22 +11,9 @@ from cupf.errors import ModelError
 from cupf.ir import arrays
 from cupf.ir.graph import BOOLEAN, REAL
 from cupf.symbolic import messages
+from cupf.symbolic.arrays import array_of, numbers_or_symbols, of_numbers, symbols_of, wrap
 from cupf.symbolic.context import active
-from cupf.symbolic.symbols import (
-    INT,
-    RANKS,
-    Symbol,
-    array_of,
-    convert,
-    literal,
-    numbers_or_symbols,
-    of_numbers,
-    operate,
-    rank_of,
-    require_size,
-    symbols_of,
-    wrap,
-)
+from cupf.symbolic.symbols import INT, RANKS, Symbol, convert, literal, operate, rank_of, require_size
 from cupf.symbolic.wide import fold, pack, places_of, unpack
 
 MAX_PRODUCTS = 2**24

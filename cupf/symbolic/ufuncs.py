@@ -12,6 +12,7 @@ from cupf.errors import ModelError
 from cupf.ir.graph import BOOLEAN
 from cupf.ir.operations import IDENTITIES, INTERNAL, OPERATIONS
 from cupf.symbolic import casting, messages, products
+from cupf.symbolic.arrays import array_of, symbols_of, wrap
 from cupf.symbolic.context import refuse
 from cupf.symbolic.symbols import (
     BOOL,
@@ -20,14 +21,11 @@ from cupf.symbolic.symbols import (
     INT,
     Symbol,
     Traced,
-    array_of,
     lift,
     literal,
     operate,
     rank_of,
     require_size,
-    symbols_of,
-    wrap,
 )
 from cupf.symbolic.wide import each, fold, goes_wide, pack, unpack
 

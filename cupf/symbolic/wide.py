@@ -15,22 +15,9 @@ import numpy as np
 from cupf.ir import arrays
 from cupf.ir.graph import BOOLEAN, FILTER, REAL
 from cupf.layout import Shape
+from cupf.symbolic.arrays import array_of, elements_of, promoted, symbols_of, typed
 from cupf.symbolic.context import active
-from cupf.symbolic.symbols import (
-    BOOL,
-    FLOAT,
-    Symbol,
-    Traced,
-    array_of,
-    convert,
-    elements_of,
-    lift,
-    promoted,
-    rank_of,
-    require_size,
-    symbols_of,
-    typed,
-)
+from cupf.symbolic.symbols import BOOL, FLOAT, Symbol, Traced, convert, lift, rank_of, require_size
 
 _SOURCE, _POSITION = operator.attrgetter("source"), operator.attrgetter("position")
 

@@ -12,9 +12,10 @@ from cupf.ir.graph import PARTICLE, StageGraph, Tables
 from cupf.ir.program import Signature
 from cupf.layout import Layout
 from cupf.symbolic import messages, views
+from cupf.symbolic.arrays import array_of, elements_of, symbols_of, wrap
 from cupf.symbolic.context import Trace, active, recording
 from cupf.symbolic.indexing.tables import like
-from cupf.symbolic.symbols import Symbol, array_of, elements_of, leaf, symbols_of, wrap
+from cupf.symbolic.symbols import Symbol, leaf
 from cupf.symbolic.wide import pack_whole
 from cupf.tracer import attributes
 from cupf.tracer.errors import Refused, located

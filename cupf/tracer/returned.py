@@ -9,8 +9,9 @@ import numpy as np
 from cupf.distributions._base import Distribution
 from cupf.errors import ModelError, ObservationShapeError
 from cupf.layout import Layout
+from cupf.symbolic.arrays import array_of, symbols_of
 from cupf.symbolic.context import active
-from cupf.symbolic.symbols import Symbol, array_of, symbols_of
+from cupf.symbolic.symbols import Symbol
 
 MAX_STATES = 4096
 MAX_OBSERVED = 16_384

@@ -12,8 +12,9 @@ from cupf.ir.arrays import is_wide
 from cupf.ir.graph import BOOLEAN, Node, needed
 from cupf.ir.interpreter import value_of
 from cupf.layout import Layout
+from cupf.symbolic.arrays import array_of, symbols_of
 from cupf.symbolic.context import active
-from cupf.symbolic.symbols import Symbol, array_of, lift, literal, operate, symbols_of
+from cupf.symbolic.symbols import Symbol, lift, literal, operate
 from cupf.symbolic.ufuncs import where
 from cupf.symbolic.wide import each
 from cupf.tracer.readings import readings

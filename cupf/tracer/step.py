@@ -11,7 +11,8 @@ from cupf.errors import ModelError
 from cupf.ir.arrays import is_wide
 from cupf.ir.graph import STEP, StepInput
 from cupf.layout import Layout, Shape
-from cupf.symbolic.symbols import Symbol, array_of, elements_of, leaf, require_size, wrap
+from cupf.symbolic.arrays import array_of, elements_of, wrap
+from cupf.symbolic.symbols import Symbol, leaf, require_size
 
 
 def leaves_of(shape: Shape, first: int, new: Callable[[int, int], Symbol]) -> list[Symbol]:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from cupf.symbolic import casting, views
+from cupf.symbolic.arrays import traced, wrap
 from cupf.symbolic.indexing.reading import take
 from cupf.symbolic.indexing.writing import assign, put, put_flat
-from cupf.symbolic.symbols import HANDLERS, INT, Symbol, Traced, is_traced, traced, wrap
+from cupf.symbolic.symbols import HANDLERS, INT, Symbol, Traced, is_traced
 
 
 def _along(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:

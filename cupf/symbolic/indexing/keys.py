@@ -7,14 +7,9 @@ import numpy as np
 from cupf.errors import ModelError
 from cupf.ir.graph import BOOLEAN
 from cupf.symbolic import messages
+from cupf.symbolic.arrays import symbols_of
 from cupf.symbolic.context import active
-from cupf.symbolic.symbols import (
-    BOOL,
-    is_traced,
-    rank_of,
-    require_size,
-    symbols_of,
-)
+from cupf.symbolic.symbols import BOOL, is_traced, rank_of, require_size
 from cupf.symbolic.wide import sources_of
 
 

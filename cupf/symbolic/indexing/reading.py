@@ -9,18 +9,10 @@ import numpy as np
 from cupf.ir import arrays
 from cupf.ir.graph import BOOLEAN, REAL
 from cupf.symbolic import ufuncs
+from cupf.symbolic.arrays import array_of, symbols_of, wrap
 from cupf.symbolic.context import active
 from cupf.symbolic.indexing.keys import coordinates_of
-from cupf.symbolic.symbols import (
-    RANKS,
-    Symbol,
-    array_of,
-    convert,
-    literal,
-    rank_of,
-    symbols_of,
-    wrap,
-)
+from cupf.symbolic.symbols import RANKS, Symbol, convert, literal, rank_of
 from cupf.symbolic.wide import goes_wide, pack, pack_whole, places_of, sources_of, unpack
 
 

@@ -6,12 +6,8 @@ from typing import Any
 import numpy as np
 
 from cupf.symbolic import ufuncs, views
-from cupf.symbolic.symbols import (
-    HANDLERS,
-    call,
-    is_traced,
-    traced,
-)
+from cupf.symbolic.arrays import traced
+from cupf.symbolic.symbols import HANDLERS, call, is_traced
 
 
 class Table(np.ndarray):

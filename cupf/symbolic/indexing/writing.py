@@ -10,20 +10,12 @@ from cupf.errors import ModelError
 from cupf.ir import arrays
 from cupf.ir.graph import BOOLEAN
 from cupf.symbolic import casting, ufuncs, views
+from cupf.symbolic.arrays import of_numbers, symbols_of, traced
 from cupf.symbolic.context import active
 from cupf.symbolic.indexing.keys import coordinates_of
 from cupf.symbolic.indexing.reading import take
 from cupf.symbolic.products import MAX_PRODUCTS
-from cupf.symbolic.symbols import (
-    Symbol,
-    Traced,
-    is_traced,
-    literal,
-    of_numbers,
-    rank_of,
-    symbols_of,
-    traced,
-)
+from cupf.symbolic.symbols import Symbol, Traced, is_traced, literal, rank_of
 from cupf.symbolic.wide import each, fold, goes_wide, pack, unpack
 
 

@@ -74,6 +74,7 @@ def host_library(code):
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder) / "host.so"
         command = ["g++", "-std=c++17", "-O1", "-ffp-contract=off", "-shared", "-fPIC", "-include", shims]
+        command.append("-fno-gnu-unique")  # or all the libraries would share the statics of their templates
         built = subprocess.run([*command, "-x", "c++", "-", "-o", library], input=code, capture_output=True, text=True)
         assert built.returncode == 0, built.stderr
         return ctypes.CDLL(str(library))
