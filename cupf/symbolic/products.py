@@ -97,8 +97,19 @@ def _wide_product(rows: np.ndarray, columns: np.ndarray, stack: tuple[int, ...])
 
 
 def _sparse_product(sparse: Any, at: np.ndarray, zeros: np.ndarray, other: Any, at_other: np.ndarray) -> Symbol:
-    """Each result takes as many terms as the fullest needs, and any zeros among them drop out."""
-    length = max(int((~zeros[at]).sum(axis=-1).max()), 1)
+    """Each result takes as many terms as the fullest of its group needs, and any zeros among them drop out."""
+    counts = np.maximum((~zeros[at]).sum(axis=-1), 1)
+    length = int(counts.max())
+    fuller = counts > length // 8
+    if fuller.mean() < 1 / 4:  # as in a Leslie matrix: a few rows would set the cost of all
+        at, at_other = np.broadcast_arrays(at, at_other)
+        fuller, graph = np.broadcast_to(fuller, at.shape[:-1]), active()
+        parts = [
+            arrays.fill(graph, _sparse_product(sparse, at[some], zeros, other, at_other[some]).index, int(some.sum()))
+            for some in (~fuller, fuller)
+        ]
+        order = np.argsort(fuller.ravel(), kind="stable")
+        return Symbol(graph, arrays.gather(graph, arrays.join(graph, parts), np.argsort(order)))
     if 2 * length < at.shape[-1]:
         terms = np.argsort(zeros[at], axis=-1, kind="stable")[..., :length]
         at, at_other = (np.take_along_axis(each, terms, axis=-1) for each in (at, at_other))

@@ -1,10 +1,14 @@
 """A stage's body as calls of NumPy, one for each node, on all the particles at once."""
 
+import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
+from cupf.ir.arrays import from_positions
 from cupf.ir.graph import BOOLEAN, DOUBLE, OUTSIDE, Node
 from cupf.ir.interpreter import function_of
 from cupf.ir.loops import Loop, bodies_of, last_uses, loop_at, read_by_loop
@@ -35,6 +39,7 @@ def dtype_of(node: Node, dtype: np.dtype) -> np.dtype:
 
 
 def instructions_of(body: Sequence[Node], outputs: list[int], tables: np.ndarray, dtype: np.dtype) -> list[Instruction]:
+    body, matrices = _with_sparse_products(body, outputs, tables, dtype)
     # A ufunc's result is a new array. Any other function may hand back one of its arguments.
     fresh = [node.op in OPERATIONS and isinstance(OPERATIONS[node.op].function, np.ufunc) for node in body]
     shared = {arg for node, is_ufunc in zip(body, fresh, strict=True) if not is_ufunc for arg in node.args}
@@ -46,6 +51,8 @@ def instructions_of(body: Sequence[Node], outputs: list[int], tables: np.ndarray
         function: Any
         if node.op == "loop":
             function = _LoopBody(loop_at(body, index), within(node.args[0]), dtype, read_by_loop(body, index))
+        elif index in matrices:
+            function = functools.partial(_times, matrices[index])
         elif node.op in SAMPLERS:
             function = SAMPLERS[node.op].function
         else:
@@ -58,6 +65,40 @@ def instructions_of(body: Sequence[Node], outputs: list[int], tables: np.ndarray
         return [instruction(index) for index in bodies[scope] if body[index].args]
 
     return within(OUTSIDE)
+
+
+def _with_sparse_products(
+    body: Sequence[Node], outputs: list[int], tables: np.ndarray, dtype: np.dtype
+) -> tuple[list[Node], dict[int, Any]]:
+    """Makes one call of each sum of plain numbers times picked values, so that its terms are never all held."""
+    nodes, matrices = list(body), {}
+    uses = Counter([*outputs, *(arg for node in body for arg in node.args)])
+    for index, node in enumerate(body):
+        if node.op != "reduce" or node.detail[0] != "add" or uses[node.args[0]] > 1:
+            continue
+        terms = body[node.args[0]]
+        if terms.op not in ("multiply", "multiply_nonzero"):
+            continue
+        swapped = terms.op == "multiply" and body[terms.args[0]].op == "gather"
+        factors, picked = terms.args[::-1] if swapped else terms.args
+        if body[factors].op != "numbers" or body[picked].op != "gather":
+            continue
+        entries = tables[body[factors].detail :][: terms.size].astype(dtype_of(node, dtype))
+        columns, starts = from_positions(body[picked].detail).copy(), np.arange(0, terms.size + 1, node.detail[1])
+        matrices[index] = sparse.csr_array((entries, columns, starts), (node.size, body[body[picked].args[0]].size))
+        if terms.op == "multiply_nonzero":
+            matrices[index].eliminate_zeros()
+        nodes[index], nodes[node.args[0]] = node._replace(args=body[picked].args), terms._replace(args=())
+        uses[picked] -= 1
+        if not uses[picked]:
+            nodes[picked] = body[picked]._replace(args=())
+    return nodes, matrices
+
+
+def _times(matrix: Any, values: np.ndarray) -> np.ndarray:
+    """SciPy adds each particle's terms in order, so its bits do not depend on the others."""
+    found = (matrix @ values.reshape(len(values), -1)).reshape(-1, *values.shape[1:])
+    return np.asarray(found if len(found) > 1 else found[0])
 
 
 def run(
