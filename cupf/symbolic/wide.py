@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from cupf.ir import arrays
-from cupf.ir.graph import BOOLEAN, FILTER, REAL
+from cupf.ir.graph import BOOLEAN, FILTER, PARTICLE, REAL
 from cupf.layout import Shape
 from cupf.symbolic.arrays import array_of, elements_of, promoted, symbols_of, typed
 from cupf.symbolic.context import active
@@ -83,6 +83,22 @@ def packed(shape: Shape, operands: Iterable[np.ndarray]) -> Iterator[list[Symbol
         trace.width = 1
 
 
+def _partly_shared(shape: Shape, operands: list[np.ndarray]) -> np.ndarray | None:
+    """Which results all particles share, if only some. One node for all would round those to the filter's dtype.
+
+    A border of zeros or ones has no digits to lose, and is not worth a second operation.
+    """
+    nodes, sources = active().nodes, list(map(sources_of, operands))
+    hoisted = [[source for source in own if nodes[source].level != PARTICLE] for own in sources]
+    mixed = [source for some, own in zip(hoisted, sources, strict=True) if len(some) < len(own) for source in some]
+    if not all(hoisted) or all(nodes[source].op == "literal" and nodes[source].detail in (0, 1) for source in mixed):
+        return None
+    shared = np.ones(shape, bool)
+    for operand, some in zip(operands, hoisted, strict=True):
+        shared &= np.isin(places_of(operand)[0], some)
+    return shared if shared.any() else None
+
+
 def each(function: Callable[..., Symbol], *operands: Any) -> Any:
     """`function` of the elements of the broadcast operands, in order: a Symbol, or a Traced array."""
     if all(isinstance(operand, Symbol | float | int) for operand in operands):
@@ -90,11 +106,16 @@ def each(function: Callable[..., Symbol], *operands: Any) -> Any:
     given = [symbols_of(operand) for operand in operands]
     together = np.broadcast(*given)
     require_size(together.size)
-    if goes_wide(together.shape, given):
+    if not goes_wide(together.shape, given):
+        results = promoted([function(*elements) for elements in together])
+    elif (shared := _partly_shared(together.shape, given)) is not None:
+        found = np.empty(together.shape, object)
+        for some in (shared, ~shared):
+            found[some] = each(function, *(array[some] for array in np.broadcast_arrays(*given)))
+        results = promoted(found.ravel().tolist())
+    else:
         with packed(together.shape, given) as symbols:
             results = elements_of(function(*symbols), together.size)
-    else:
-        results = promoted([function(*elements) for elements in together])
     if together.ndim > 1 and results and not all(array.flags.c_contiguous for array in given):
         # The order in memory is NumPy's own, since it decides whether `ravel` and `reshape` give a view.
         laid_out = np.nditer([*given, None], ["refs_ok"], op_dtypes=[object] * (len(given) + 1)).operands[-1]
