@@ -5,6 +5,7 @@ goes back along the first axis. A bad one gives NaN, not an exception. A wide va
 """
 
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -13,6 +14,7 @@ from scipy import special
 
 # How far off a covariance's entries may be, by their bytes: terms may have cancelled, or digits been lost in a file.
 _MOST_JITTER = {4: 2.0**-9, 8: 2.0**-16}
+_LEAST_SLAB = 512  # values that are worth a call of their own
 
 
 def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
@@ -70,12 +72,21 @@ def _is_plain(index: Any, size: int, stride: int, total: int) -> bool:
 
 def join(*parts: Any) -> np.ndarray:
     shape = np.broadcast_shapes((1, 1), *{part.shape[-2:] for part in parts})
-    return np.concatenate([np.broadcast_to(part, (len(part) if part.ndim == 3 else 1, *shape)) for part in parts])
+    ends = list(itertools.accumulate((len(part) if part.ndim == 3 else 1 for part in parts), initial=0))
+    whole = np.empty((ends[-1], *shape), np.result_type(*{part.dtype for part in parts}))
+    for part, (start, end) in zip(parts, itertools.pairwise(ends), strict=True):
+        whole[start:end] = part
+    return whole
 
 
 def fold(function: Any, length: int, running: bool, values: np.ndarray) -> np.ndarray:
     """In order. NumPy would add a lone particle's values in pairs, and so make its bits depend on its batch."""
     rows = np.ascontiguousarray(values).reshape(-1, length, *values.shape[1:])
+    if running and values.size >= _LEAST_SLAB * length:  # `accumulate` would stride down each column by itself
+        found = rows.copy()
+        for k in range(1, length):
+            function(found[:, k - 1], found[:, k], out=found[:, k])
+        return found.reshape(values.shape)
     if running:
         return function.accumulate(rows, axis=1).reshape(values.shape)
     found = function.accumulate(rows, axis=1)[:, -1] if values[0].size == 1 else function.reduce(rows, axis=1)
