@@ -18,7 +18,8 @@ FLOAT = (
 INTEGER = (
     "A traced value cannot become a Python integer. Write np.floor(x) for int(x), and give loops and shapes a "
     "fixed size. It can index an array or a list of numbers that is an attribute of the model. For any other "
-    "list, write np.choose(index, [a, b]). For a covariate, pass inputs={'name': values} and read step.inputs['name']."
+    "list, write np.choose(index, [a, b]). For a covariate, pass inputs={'name': values} and read step.inputs['name']. "
+    "For a[k : k + 3], write a[k + np.arange(3)], and for np.roll(a, k), a[(np.arange(len(a)) - k) % len(a)]."
 )
 STALE = (
     "A traced value was kept from an earlier call of the model. The methods are traced, not run at every step: "
