@@ -10,9 +10,11 @@ from cupf.distributions import _draws as draws
 from cupf.distributions._algebra import log, ratio, without_zero_loading
 from cupf.distributions._base import Distribution, is_present
 from cupf.distributions._continuous import Normal
+from cupf.errors import ModelError
 from cupf.layout import Shape
 from cupf.symbolic import linalg, products
 from cupf.symbolic.arrays import array_of, numbers_or_symbols, symbols_of, wrap
+from cupf.symbolic.context import MAX_OPERATIONS
 from cupf.symbolic.symbols import Symbol, lift, literal
 from cupf.symbolic.ufuncs import where
 from cupf.symbolic.wide import each
@@ -59,6 +61,12 @@ class MultivariateNormal(Distribution):
                 distances = products.matmul(np.tril(np.linalg.inv(factor)), vector - wrap(mean))
                 constant = np.log(scales).sum() + len(mean) * math.log(math.tau) / 2
                 return [lift(-constant), literal(-0.5) * np.sum(distances * distances)]
+        if cov.size > MAX_OPERATIONS:
+            raise ModelError(
+                f"This MultivariateNormal has {len(mean):,} values and a covariance that is not diagonal, which is too "
+                f"large: its density is written out, in at most {MAX_OPERATIONS:,} operations. Multiply y and the mean "
+                "by the inverse of the covariance's Cholesky factor, and use Normal(mean, 1)."
+            )
         cov, present = symbols_of(cov), [is_present(value) for value in values]
         for row, column in zip(*np.tril_indices(len(mean), -1), strict=True):
             if not cov[row, column].is_literal(0):

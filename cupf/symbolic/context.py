@@ -33,7 +33,7 @@ class Trace(Graph):
         self.selections: set[int] = set()  # the `where`s that stand for an index into an unrolled array
         self.width = 1  # of the array that the Symbols at work stand for
         self.unfinished: int | None = None  # as in a StageGraph
-        self._expected = expected
+        self._expected, self._operations = expected, 0
         self._scopes: list[int] = []
         self._closed: set[int] = set()
         # The counters of the loops that are being recorded, outermost first, and the arrays that each has changed.
@@ -73,7 +73,8 @@ class Trace(Graph):
 
     def append(self, node: Node) -> int:
         index = len(self.nodes)
-        if index == MAX_OPERATIONS:
+        self._operations += len(node.args) if node.op == "join" else 1  # it copies each part in turn
+        if self._operations > MAX_OPERATIONS:
             raise ModelError(messages.TOO_LONG.format(limit=MAX_OPERATIONS))
         if self._expected is not None:
             expected = self._expected[index] if index < len(self._expected) else None

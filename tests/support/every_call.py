@@ -19,7 +19,7 @@ def call_the_filter(device, xp):
             return cupf.distributions.MultivariateNormal(np.eye(2) @ x + step.inputs["push"], np.eye(2) + 0.3)
 
         def observation(self, x, step):
-            return cupf.distributions.Normal(x.sum(), self.noise)
+            return cupf.distributions.Normal(cupf.loop(2, lambda k, total: total + x[k], 0.0), self.noise)
 
     inputs = {"push": cupf.Interpolated([0, 50], [0.0, 1.0])}
     pf = cupf.ParticleFilter(Driven(), 100, batch=2, seed=1, device=device, **EVERYTHING)

@@ -73,6 +73,12 @@ class Written(cupf.Model):
         return d.Normal(x, self.g)
 
 
+@pytest.fixture(autouse=True)
+def one_round_at_a_time(monkeypatch):
+    """Past some width a loop's body is written four times, which is no growth."""
+    monkeypatch.setattr("cupf.engines.listing._TOGETHER", 1)
+
+
 def sizes(code, n):
     """How many nodes there are, and how many characters of code besides numbers and advice on unrolling."""
     signature = Signature(Layout(((n,),)), (("h", (n,)),), (Varied("g", (n,)),))
@@ -94,3 +100,15 @@ def test_it_does_not_grow(name):
 def test_each_doubling_adds_the_same(name):
     first, second = np.diff([sizes(LOGARITHMIC[name], n) for n in (64, 128, 256)], axis=0)
     assert (second <= 1.1 * first).all(), (first, second)
+
+
+@pytest.mark.filterwarnings("ignore:The constructor")
+def test_a_python_loop_that_rebuilds_an_array_meets_the_limit():
+    with pytest.raises(cupf.ModelError, match="cupf.loop"):
+        sizes("for k in range(n): x[k] = x.sum(); x", 700)
+
+
+def test_a_dense_covariance_of_many_observed_values_is_refused_with_a_remedy():
+    model = cupf.models.LinearGaussian(1, np.ones((500, 1)), 1, np.eye(500) + 1, 0, 1)
+    with pytest.raises(cupf.ModelError, match="too large.* Multiply y"):
+        trace_filter(model, Signature(Layout(((500,),))))
