@@ -17,9 +17,11 @@ _MOST_STAGED = 100_000  # bytes of shared memory, past which fewer blocks would 
 _REGISTERS = 1 << 16  # of a multiprocessor
 _STEP_BYTES = 16  # of a `Step` in step_values.cuh, with its padding
 _WARP = 32
-# A thread holds a state of this many values well, and of the second number at all. Its arrays may take the third.
-_ROOMY_STATES, _MOST_STATES, _MOST_OWN_VALUES = 64, 256, 1024
-_WASTE = 2.5  # how many times the instructions it is worth to keep a state out of the registers
+# A thread holds a state of this many values well, and of the second number at all. Likewise for its arrays.
+_ROOMY_STATES, _MOST_STATES = 64, 256
+_ROOMY_OWN_VALUES, _MOST_OWN_VALUES = 1024, 4096
+# How many times the instructions it is worth to keep a state out of the registers, and arrays out of local memory.
+_STATE_WASTE, _OWN_WASTE = 2.5, 8
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,17 @@ class LaunchConfig:
 
 
 def choose_lanes(program: Program, dtype: np.dtype) -> int:
-    """A thread to a particle, unless that would not hold it. Then a warp shares the work on its arrays."""
-    if program.n_states > _MOST_STATES or model_source(program, dtype).own_values > _MOST_OWN_VALUES:
+    """A thread to a particle, unless that would not hold it. Then a warp shares the work on its arrays.
+
+    All its lanes repeat the work on single numbers, so a model with much of that stays with a thread for longer.
+    """
+    if program.n_states > _MOST_STATES or (own_values := model_source(program, dtype).own_values) > _MOST_OWN_VALUES:
         return _WARP
-    if program.n_states <= _ROOMY_STATES:
+    if program.n_states <= _ROOMY_STATES and own_values <= _ROOMY_OWN_VALUES:
         return 1
     bodies = [stage.body for name, stage in program.stages.items() if name != "initial"]
     alone, shared = (sum(sum(costs.counts(body, lanes)) for body in bodies) for lanes in (1, _WARP))
-    return _WARP if shared <= _WASTE * alone else 1
+    return _WARP if shared <= (_OWN_WASTE if own_values > _ROOMY_OWN_VALUES else _STATE_WASTE) * alone else 1
 
 
 def chosen_source(program: Program, dtype: np.dtype) -> ModelSource:

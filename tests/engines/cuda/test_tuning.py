@@ -15,7 +15,7 @@ from benchmarks import models
 from cupf.device.cuda import DeviceInfo
 from cupf.distributions import Normal
 from cupf.engines.base import Settings
-from cupf.engines.cuda.tuning import choose_config, choose_teams, filter_source
+from cupf.engines.cuda.tuning import choose_config, choose_lanes, choose_teams, filter_source
 from cupf.ir.program import Signature
 from cupf.layout import Layout
 from cupf.models import LinearGaussian
@@ -68,6 +68,23 @@ def test_a_dense_model_of_30_states_stays_in_registers_on_blackwell():
     config = choose_config(program, settings, SHARED_BYTES["sm_120"])
     log, _ = nvrtc(filter_source(program, settings, config), "sm_120")
     assert max(map(int, re.findall(r"(\d+) bytes spill", log))) < 300
+
+
+class Solving(Ring):
+    def transition(self, x, step):
+        return np.linalg.solve(np.eye(len(x)) + np.outer(x, x), x)
+
+
+class Mixing(Ring):
+    def transition(self, x, step):
+        pairs = np.tanh(np.outer(x, x))
+        return pairs.sum(axis=0) - pairs.max(axis=1)
+
+
+@pytest.mark.parametrize(("kind", "lanes"), [(Solving, 1), (Mixing, 32)])
+def test_a_warp_takes_a_matrix_of_34_rows_only_if_its_lanes_can_share_the_work(kind, lanes):
+    """Each of them would invert the whole matrix."""
+    assert choose_lanes(traced(kind(34), (17,)), FLOAT32) == lanes
 
 
 @dataclass
