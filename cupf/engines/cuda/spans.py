@@ -8,7 +8,7 @@ from cupf.device.cuda import DeviceInfo
 from cupf.device.launch import ceil_div
 from cupf.engines import base, costs
 from cupf.engines.base import Settings
-from cupf.engines.cuda.tuning import choose_config, step_table_bytes
+from cupf.engines.cuda.tuning import LaunchConfig, choose_config, step_table_bytes
 from cupf.ir.lowering import Stage
 from cupf.ir.program import Program
 
@@ -19,6 +19,8 @@ _SPAN_BYTES = 5 << 27  # of step values and results
 _BUSY = 0.7  # the share of a multiprocessor's float32 lanes that a filter keeps at work
 
 _WEIGHING = 150  # instructions
+_POOLING = 150  # the instructions that a warp could have taken while it pools one moment, which is mostly waiting
+_PER_BYTE = 8  # the instructions that a card can take while its memory moves one byte
 
 
 class Cost(NamedTuple):
@@ -63,8 +65,9 @@ def step_costs(program: Program, settings: Settings, card: DeviceInfo) -> StepCo
         return settings.n_filters * (table + 8 * sum(each.size for each in stage.step_inputs))
 
     observation, transition = stages["observation"], stages["transition"]
-    moved = (config.lanes > 1) * (4 * program.n_states + config.n_moments)  # values, to and from memory
-    weighing = np.array([_WEIGHING + 3 * moved, double * (costs.FUNCTION + 2 * config.n_moments)])
+    weighing = np.array(
+        [_WEIGHING + _row_work(program, settings, config), double * (costs.FUNCTION + 2 * config.n_moments)]
+    )
     results = base.result_specs(settings, program.n_features, 1, program.may_not_finish) | base.history_specs(
         settings, program.n_states, 1
     )
@@ -73,3 +76,13 @@ def step_costs(program: Program, settings: Settings, card: DeviceInfo) -> StepCo
         Cost(seconds(weighing, stages["begin_step"], observation), step_bytes),
         Cost(seconds(np.zeros(2), transition), n_bytes(transition, 0, 1)),
     )
+
+
+def _row_work(program: Program, settings: Settings, config: LaunchConfig) -> float:
+    """A particle's share of moving and summarising rows, in instructions, where a warp takes each."""
+    if config.lanes == 1:
+        return 0
+    passes = 2 if config.staged else 4  # over a row in global memory, where the workspace may be too
+    moving = _PER_BYTE * passes * program.n_states * settings.dtype.itemsize
+    pooling = _POOLING * config.lanes / (config.tiles * config.threads)  # once a filter, however few its particles
+    return moving + (3 + pooling) * config.n_moments

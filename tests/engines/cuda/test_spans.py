@@ -5,11 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.models import Walk
+from support.wide import Ring
 
 from benchmarks import models
 from cupf.device.cuda import DeviceInfo
 from cupf.distributions import NegativeBinomial, Normal
-from cupf.engines.base import MEAN, Settings
+from cupf.engines.base import COVARIANCE, MEAN, Settings
 from cupf.engines.cuda.spans import step_costs
 from cupf.ir.program import Signature
 from cupf.layout import Layout
@@ -20,9 +21,9 @@ GEFORCE = DeviceInfo("RTX 4060", 24, 99 * 1024, 24 << 20, (8, 9), 2.46e9, 64)
 T4 = DeviceInfo("T4", 40, 64 * 1024, 4 << 20, (7, 5), 1.59e9, 32)
 
 
-def costs(model, filters, particles, card, dtype="float32", observed=()):
+def costs(model, filters, particles, card, dtype="float32", observed=(), moments=MEAN):
     program = trace_filter(model, Signature(Layout((observed,))))
-    return step_costs(program, Settings(filters, particles, np.dtype(dtype), moments=MEAN), card)
+    return step_costs(program, Settings(filters, particles, np.dtype(dtype), moments=moments), card)
 
 
 def seconds_a_step(*arguments, substeps=1, **keywords):
@@ -85,6 +86,19 @@ def test_a_span_allows_for_the_two_float64_lanes_of_a_multiprocessor(card, model
     filters_each = 10
     steps = costs(model, filters_each * card.multiprocessors, particles, card, dtype).longest_span(1)
     assert 0.02 < steps * filters_each * in_float64 / 2 / card.hertz < 0.2
+
+
+@pytest.mark.parametrize(("card", "bytes_a_second"), [(H100, 3.35e12), (T4, 3.2e11)], ids=["H100", "T4"])
+def test_a_span_allows_for_moving_wide_rows_through_memory(card, bytes_a_second):
+    """Each row is read, written to the workspace, read there and written."""
+    steps = costs(Ring(4096), 1, 2**15, card, "float64", (2048,)).longest_span(1)
+    assert 0.02 < steps * 2**15 * 4 * 4096 * 8 / bytes_a_second < 0.3
+
+
+def test_a_span_allows_for_pooling_the_covariances_of_a_few_particles():
+    """Four warps take turns at them, and each turn waits for memory, which takes 200 cycles at least."""
+    steps = costs(Ring(300), 1, 100, H100, observed=(150,), moments=COVARIANCE).longest_span(1)
+    assert 0.02 < steps * 300 * 301 / 2 / 4 * 200 / H100.hertz < 0.2
 
 
 def test_float32_alone_is_no_slower_for_a_cards_float64():
