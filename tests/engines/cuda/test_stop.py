@@ -32,6 +32,7 @@ class Endless(cupf.Model):
         return -x[0]
 """
 INTERRUPTED = """
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
 for width in (1, 300):
     pf = cupf.ParticleFilter(Endless(width), 5000, seed=1, dtype="float32", device="cuda")
     before = pf.run([0.0], inputs={"goal": 1.5}).log_likelihood
