@@ -15,6 +15,8 @@ from cupf.ir.lowering import Stage
 from cupf.ir.operations import OPERATIONS
 from cupf.ir.program import Program
 
+_MOST_INLINED_DRAWS = 64  # places in a stage's code that take a draw from a dealer
+
 _MODEL = """\
 #pragma once
 #include "math/context.cuh"
@@ -87,6 +89,7 @@ def real_type(dtype: np.dtype) -> str:
     return "float" if dtype == np.float32 else "double"
 
 
+@np.errstate(over="ignore")
 def packed_tables(program: Program, dtype: Any, source: ModelSource) -> np.ndarray:
     """The bytes that the code's `tables` points to: those of the Program, the same in float32, and the positions."""
     parts = [
@@ -216,10 +219,11 @@ class _Writer:
     def _block(self, lines: list[str], depth: int) -> str:
         """With the declarations of the names that they use."""
         text, size, single = "\n".join(lines), len(self._program.tables), self._dtype == np.float32
+        many_draws = text.count("dealer.next_") > _MOST_INLINED_DRAWS
         declarations = {
             "real_tables[": f"const real* real_tables = (const real*)(tables + {size * single});",
             "positions[": f"const int* positions = (const int*)(tables + {size}) + {size * single};",
-            "dealer.": "Dealer<real> dealer(context.stream), lane_dealer(context.lane_stream);",
+            "dealer.": f"Dealer<real{', true' * many_draws}> dealer(context.stream), lane_dealer(context.lane_stream);",
         }
         return textwrap.indent(
             "".join(f"{line}\n" for name, line in declarations.items() if name in text) + text, " " * depth

@@ -4,12 +4,17 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from scipy import stats
 from support.device.compilers import ARCHITECTURES, nvrtc
-from support.programs import model_code
+from support.programs import assert_follows, device_of, model_code
 
 import cupf
+from cupf.device.arrays import to_host
 from cupf.distributions import MultivariateNormal, NegativeBinomial, Normal, StudentT, VonMises
+from cupf.engines import codegen
+from cupf.engines.base import Settings
 from cupf.engines.codegen import model_source
+from cupf.engines.cuda.tuning import choose_config, filter_source
 from cupf.ir.graph import DOUBLE
 from cupf.ir.operations import INTERNAL, OPERATIONS
 from cupf.ir.program import Signature, Varied
@@ -152,3 +157,53 @@ def test_particles_do_only_what_they_must():
         "negative",
     }
     assert not any(node.kind == DOUBLE for node in program.stages["observation"].body)
+
+
+class Chain(cupf.Model):
+    """A Python loop, with draws of their own in each round. No thread holds its state."""
+
+    def initial(self, step):
+        return np.zeros(260)
+
+    def transition(self, x, step):
+        rng = step.rng
+        return np.concatenate([[rng.normal() for _ in range(60)], [rng.random() for _ in range(10)], x[70:]])
+
+    def log_density(self, y, x, step):
+        return 0.0
+
+
+@pytest.mark.parametrize("backend", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_many_draws_share_the_generators_code_and_get_the_same_values(backend, monkeypatch):
+    def drawn():
+        with device_of(backend) as device:
+            pf = cupf.ParticleFilter(Chain(), 40, seed=1, dtype="float32", record="history", device=device)
+            return to_host(pf.run([0.0, 0.0]).history.particles)[..., :70]
+
+    def calls():
+        program, settings = traced(Chain()), Settings(1, 40, np.dtype("float32"))
+        code = filter_source(program, settings, choose_config(program, settings, 1 << 16))
+        return b"drawn_from" in nvrtc(code, "compute_75")[1]
+
+    shared = drawn()
+    assert_follows(shared[..., :60].ravel(), stats.norm(), "normals")
+    assert_follows(shared[..., 60:].ravel(), stats.uniform(), "uniforms")
+    assert len(np.unique(shared)) > 0.999 * shared.size
+    if backend == "emulated":
+        assert calls()
+        monkeypatch.setattr(codegen, "_MOST_INLINED_DRAWS", 70)
+        assert not calls()
+        np.testing.assert_array_equal(drawn(), shared)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_table_may_hold_what_float32_cannot():
+    class Capped(Chain):
+        caps = np.resize([1e300, -1.0], 260)
+
+        def transition(self, x, step):
+            return np.minimum(x, self.caps)
+
+    with device_of("emulated") as device:
+        mean = cupf.ParticleFilter(Capped(), 2, dtype="float32", device=device).run([0.0]).mean
+    np.testing.assert_array_equal(mean[0], np.minimum(0, Capped.caps))
