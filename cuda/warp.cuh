@@ -74,10 +74,11 @@ __device__ __forceinline__ T warp_scan_items(T (&values)[COUNT]) {
 
 // out[k] = factor * the warp's sum of term(k), for k < COUNT. At each round a lane hands half of its
 // columns to its partner, so eight sums take nine shuffles, not forty. Readers of `out` need __syncwarp.
-template <int COUNT, class T, class Term>
+// UNROLLED such batches are written out.
+template <int COUNT, int UNROLLED = COUNT, class T, class Term>
 __device__ __forceinline__ void warp_sums(Term term, T factor, T* out) {
   constexpr int BATCH = COUNT > 4 ? 8 : COUNT > 2 ? 4 : COUNT, SHARING = 32 / BATCH;
-#pragma unroll
+#pragma unroll UNROLLED
   for (int first = 0; first < COUNT; first += BATCH) {
     T sums[BATCH];
 #pragma unroll

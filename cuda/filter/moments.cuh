@@ -17,10 +17,11 @@ struct Pair {
 // The two features whose product has that index.
 __device__ __forceinline__ Pair pair_of(int product) {
   if (MOMENTS == VARIANCE) return {product, product};
-  // For a small state it is counted, not solved for, so that the compiler can do it.
-  int row = WIDE ? (int)((sqrt(8.0 * product + 1) - 1) / 2) : 0;
+  // For a state in registers it is counted, not solved for, so that the compiler can do it.
+  constexpr bool SOLVED = WIDE || model::INDEXES_MEMORY;
+  int row = SOLVED ? (int)((sqrt(8.0 * product + 1) - 1) / 2) : 0;
 #pragma unroll
-  for (int next = 1; next < (WIDE ? 0 : FEATURES); ++next) row += next * (next + 1) / 2 <= product;
+  for (int next = 1; next < (SOLVED ? 0 : FEATURES); ++next) row += next * (next + 1) / 2 <= product;
   return {row, product - row * (row + 1) / 2};
 }
 
@@ -34,7 +35,7 @@ __device__ __forceinline__ void warp_moments(const Tile& tile, const real (&weig
   real features[ITEMS][FEATURES];
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i)
-#pragma unroll
+#pragma unroll OVER_STATE
     for (int d = 0; d < FEATURES; ++d) features[i][d] = model::feature(tile.x[i], nullptr, d);
   const auto weighted = [&](auto value) {
     real sum = 0;
@@ -44,10 +45,10 @@ __device__ __forceinline__ void warp_moments(const Tile& tile, const real (&weig
     return sum;
   };
   const real factor = total > 0 ? quotient(real(1), total) : 0;
-  warp_sums<FEATURES>([&](int d) { return weighted([&](const real* f) { return f[d]; }); }, factor, out);
+  warp_sums<FEATURES, OVER_STATE / 4>([&](int d) { return weighted([&](const real* f) { return f[d]; }); }, factor, out);
   if constexpr (PRODUCTS > 0) {
     __syncwarp();
-#pragma unroll
+#pragma unroll OVER_STATE
     for (int d = 0; d < FEATURES; ++d) {
       const real mean = out[d];
 #pragma unroll
@@ -57,7 +58,7 @@ __device__ __forceinline__ void warp_moments(const Tile& tile, const real (&weig
       const Pair pair = pair_of(k);
       return weighted([&](const real* f) { return f[pair.first] * f[pair.second]; });
     };
-    warp_sums<PRODUCTS + !PRODUCTS>(product, factor, out + FEATURES);
+    warp_sums<PRODUCTS + !PRODUCTS, OVER_STATE / 4>(product, factor, out + FEATURES);
   }
 }
 

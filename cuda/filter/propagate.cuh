@@ -98,7 +98,7 @@ __device__ __forceinline__ bool no_nan(const Tile& tile, int first = 0, int end 
 #pragma unroll
   for (int i = first; i < end; ++i) {
     if (i > first) log_weight += tile.log_weights[i];
-#pragma unroll
+#pragma unroll OVER_STATE
     for (int d = 0; d < STATES; ++d) magnitude += fabs(tile.x[i][d]);
   }
   return (log_weight < infinity<real>()) & (magnitude == magnitude);

@@ -22,6 +22,8 @@ enum class Scheme { SYSTEMATIC, STRATIFIED, MULTINOMIAL, RESIDUAL };
 // Wide states stay in memory, and tiled/wide.cuh moves them. A tile then holds weights, and one value that is not used.
 constexpr bool WIDE = model::LANES > 1;
 constexpr int STATES = WIDE ? 1 : model::STATES;
+// How far to unroll a loop over a state's values. If the model indexes them in memory, that would only slow compiling.
+constexpr int OVER_STATE = model::INDEXES_MEMORY ? 4 : 1 << 16;
 constexpr int WARPS = THREADS / 32, TILE = THREADS * ITEMS;
 constexpr bool SINGLE = sizeof(real) == 4;
 
@@ -54,7 +56,7 @@ constexpr int VECTOR_WIDTH = SINGLE && STATES % 4 == 0 ? 4 : STATES % 2 == 0 ? 2
 typedef Packed<real, VECTOR_WIDTH> StateVector;
 
 __device__ __forceinline__ void load_state(real (&x)[STATES], const StateVector* from, int stride = 1) {
-#pragma unroll
+#pragma unroll OVER_STATE
   for (int p = 0; p < VECTORS; ++p) {
     const StateVector vector = from[p * stride];
 #pragma unroll
@@ -63,7 +65,7 @@ __device__ __forceinline__ void load_state(real (&x)[STATES], const StateVector*
 }
 
 __device__ __forceinline__ void store_state(const real (&x)[STATES], StateVector* to, int stride = 1) {
-#pragma unroll
+#pragma unroll OVER_STATE
   for (int p = 0; p < VECTORS; ++p) {
     StateVector vector;
 #pragma unroll

@@ -9,6 +9,7 @@ import numpy as np
 
 from cupf.engines.expressions import call, literal, type_of
 from cupf.engines.indices import Spelling
+from cupf.engines.listing import Listing
 from cupf.engines.statements import Array, Place, Statements
 from cupf.ir.graph import DOUBLE, PARTICLE, Node
 from cupf.ir.lowering import Stage
@@ -29,7 +30,7 @@ namespace model {{
 
 constexpr int STATES = {states}, FEATURES = {n_features}, REAL_CONSTANTS = {real_constants};
 constexpr int LANES = {lanes}, WORKSPACE_BYTES = {workspace_bytes};
-constexpr bool MAY_NOT_FINISH = {may_not_finish};
+constexpr bool MAY_NOT_FINISH = {may_not_finish}, INDEXES_MEMORY = {indexes_memory};
 
 {stages}
 __device__ __forceinline__ real feature(const real* x, const double* tables, int k) {{
@@ -80,7 +81,9 @@ def model_source(program: Program, dtype: Any, lanes: int = 1) -> ModelSource:
     """For that many threads to a particle: one, or a warp's."""
     sources, key = _SOURCES.setdefault(program, {}), (np.dtype(dtype), lanes)
     if key not in sources:
-        sources[key] = _Writer(program, *key).source()
+        source = _Writer(program, *key, unrolls=True).source()
+        # Once one loop keeps the particle's arrays in memory, unrolling the others would gain nothing.
+        sources[key] = _Writer(program, *key, unrolls=False).source() if source.indexes_memory else source
     return sources[key]
 
 
@@ -101,7 +104,8 @@ def packed_tables(program: Program, dtype: Any, source: ModelSource) -> np.ndarr
 
 
 class _Writer:
-    def __init__(self, program: Program, dtype: np.dtype, lanes: int) -> None:
+    def __init__(self, program: Program, dtype: np.dtype, lanes: int, unrolls: bool) -> None:
+        self._unrolls = unrolls
         self._program, self._dtype, self._lanes, self._spelling = program, dtype, lanes, Spelling()
         self._bytes = {"bool": 1, "real": dtype.itemsize, "double": 8}
         self._step_value_bytes: dict[str, int] = {}
@@ -121,6 +125,7 @@ class _Writer:
             lanes=lanes,
             workspace_bytes=self._workspace_bytes,
             may_not_finish=str(program.may_not_finish).lower(),
+            indexes_memory=str(self._indexes_memory).lower(),
             stages="\n".join(stages),
             feature=self._block(self._feature(), 2),
         )
@@ -151,7 +156,9 @@ class _Writer:
         def leaf(node: Node, position: str, dealer: str) -> str:
             return self._leaf(node, position, names, None if ahead else dealer)
 
-        setup = Statements(stage.setup, [index for index, _ in stage.step_values], leaf, self._spelling, prefix="step.")
+        setup = Statements(
+            stage.setup, [index for index, _ in stage.step_values], leaf, self._spelling, Listing(), "step."
+        )
         values = [(f"step.{name}", index) for name, (index, _) in zip(names, stage.step_values, strict=True)]
         setup.assign([(Place(field), index) for field, index in values if stage.setup[index].size > 1])
         setup.code.lines += [f"{field} = v{index};" for field, index in values if stage.setup[index].size == 1]
@@ -165,7 +172,7 @@ class _Writer:
         fields.sort(key=lambda field: ("double", "real", "bool").index(field[0]))  # no padding
         self._step_value_bytes[name] = _aligned(sum(self._bytes[kind] * size for kind, _, size in fields))
 
-        body = Statements(stage.body, stage.outputs, leaf, self._spelling, self._lanes)
+        body = Statements(stage.body, stage.outputs, leaf, self._spelling, Listing(self._lanes, self._unrolls))
         body.assign([(Place("x", position, True), index) for position, index in stage.writes])
         body.code.lines += [f"context.unfinished = v{index};" for index in (stage.unfinished,) if index is not None]
         body.code.lines.append("return 0;" if stage.weight is None else f"return v{stage.weight};")

@@ -18,7 +18,7 @@ _TOGETHER = 4  # short rounds that a loop takes at once
 
 
 class Listing:
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, lanes: int = 1, unrolls: bool = False) -> None:
         self.lines: list[str] = []
         self.lanes = lanes
         self.has_loops = False  # that are not unrolled
@@ -27,6 +27,7 @@ class Listing:
         self.spread = False  # whether the lanes are taking turns
         self.reads_own = False  # whether the open loop reads an array of the particle's own
         self.work = 0  # the instructions in a round of it
+        self._unrolls = unrolls and lanes == 1
         self._budget = _UNROLLED  # those that are left for unrolling
         self._names = 0
 
@@ -73,10 +74,10 @@ class Listing:
 
     def _closed(self, variable: str, count: int, body: list[str], spread: bool, inner: bool) -> list[str]:
         room = min(self._budget, _UNROLLED_INNER) if inner else self._budget
-        if self.lanes == 1 and self.reads_own and (count * self.work <= room or self.work == 1):
+        if self._unrolls and self.reads_own and (count * self.work <= room or self.work == 1):
             self._budget -= 0 if inner else count * (self.work - 1)
             return _enclosed(_head(variable, count), body, "")
-        self.has_loops, self.indexes_memory = True, self.indexes_memory or self.reads_own
+        self.has_loops, self.indexes_memory = True, self.indexes_memory or (self.reads_own and self.lanes == 1)
         times = _TOGETHER if self.work <= _SHORT_ROUND else 1
         if spread:  # all lanes count the same turns, so that the compiler knows how many there are
             guard = [f"if ({variable} >= {count}) break;"] * (count % self.lanes > 0)

@@ -42,9 +42,9 @@ class Statements:
 
     def __init__(
         self, nodes: Sequence[Node], outputs: Sequence[int], leaf: Callable[[Node, str, str], str], spelling: Spelling,
-        lanes: int = 1, prefix: str = "",
+        code: Listing, prefix: str = "",
     ) -> None:  # fmt: skip
-        self.code = Listing(lanes)
+        self.code = code
         self.arrays: dict[str, Array] = {}  # for the caller to declare; their names begin with `prefix`
         self._nodes, self._leaf, self._spelling, self._prefix = nodes, leaf, spelling, prefix
         self._stored, self._bodies = stored_nodes(nodes, outputs), bodies_of(nodes)

@@ -41,8 +41,10 @@ def test_it_agrees_with_the_kalman_filter(make, states, dtype):
     assert_mean_is(result.var.mean(axis=2), exact.var.mean(axis=1), within=0.08, errors=12)  # it has a bias of 1 / ESS
 
 
-@pytest.mark.parametrize(("states", "dtype"), SIZES)
-def test_a_step_moves_weighs_and_summarises_each_ancestor(make, states, dtype):
+@pytest.mark.parametrize(("states", "dtype"), [*SIZES, (37, "float64")])
+def test_a_step_moves_weighs_and_summarises_each_ancestor(make, states, dtype, monkeypatch):
+    if states == 37:  # a thread then indexes its state in memory, as that of a longer model
+        monkeypatch.setattr("cupf.engines.listing._UNROLLED", 0)
     model = Ring(states, q=0.0, angles=(1, -2))
     y, record = model.series(4), ("mean", "var", "history") + ("cov",) * (states < 1000)
     result = make(model, 131, dtype=dtype, ess_threshold=1, record=record).run(y)

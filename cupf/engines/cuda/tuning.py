@@ -48,11 +48,12 @@ class LaunchConfig:
 def choose_lanes(program: Program, dtype: np.dtype) -> int:
     """A thread to a particle, unless that would not hold it. Then a warp shares the work on its arrays.
 
-    All its lanes repeat the work on single numbers, so a model with much of that stays with a thread for longer.
+    All its lanes repeat the work on single numbers, so a model with much of that stays with a thread for longer. So
+    does one with samplers, whose paths part less between particles than between the values of one.
     """
     if program.n_states > _MOST_STATES or (own_values := model_source(program, dtype).own_values) > _MOST_OWN_VALUES:
         return _WARP
-    if program.n_states <= _ROOMY_STATES and own_values <= _ROOMY_OWN_VALUES:
+    if (program.n_states <= _ROOMY_STATES or program.has_samplers) and own_values <= _ROOMY_OWN_VALUES:
         return 1
     bodies = [stage.body for name, stage in program.stages.items() if name != "initial"]
     alone, shared = (sum(sum(costs.counts(body, lanes)) for body in bodies) for lanes in (1, _WARP))
@@ -95,8 +96,8 @@ def choose_config(program: Program, settings: Settings, shared_limit: int) -> La
     staging = threads * (state_bytes + 16)
     if lanes > 1:
         staging = threads // lanes * model_source(program, settings.dtype, lanes).workspace_bytes
-    # A state that is indexed in memory needs the cache, which shared memory would take from.
-    gains = lanes > 1 or (state_bytes not in (4, 8, 16) and not model_source(program, settings.dtype).indexes_memory)
+    # A model's loops need the cache for their tables and arrays, and shared memory would take from it.
+    gains = lanes > 1 or (state_bytes not in (4, 8, 16) and not model_source(program, settings.dtype).has_loops)
     staged = gains and shared + staging <= min(shared_limit, _MOST_STAGED)
     shared += staging * staged
     return LaunchConfig(
