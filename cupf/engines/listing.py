@@ -74,7 +74,9 @@ class Listing:
 
     def _closed(self, variable: str, count: int, body: list[str], spread: bool, inner: bool) -> list[str]:
         room = min(self._budget, _UNROLLED_INNER) if inner else self._budget
-        if self._unrolls and self.reads_own and (count * self.work <= room or self.work == 1):
+        # A short inner loop gains even in memory, since its addresses are then constants.
+        allowed = self._unrolls or (inner and self.lanes == 1)
+        if allowed and self.reads_own and (count * self.work <= room or (self.work == 1 and self._unrolls)):
             self._budget -= 0 if inner else count * (self.work - 1)
             return _enclosed(_head(variable, count), body, "")
         self.has_loops, self.indexes_memory = True, self.indexes_memory or (self.reads_own and self.lanes == 1)

@@ -127,7 +127,7 @@ def _thread_load(program: Program, dtype: np.dtype) -> tuple[int, int]:
     if code.has_loops and single and state_bytes <= 32 and not program.has_samplers:
         return 1, 80  # for the rounds that are taken together
     if state_bytes > 128:
-        return 1, 256 if state_bytes > 192 else 128
+        return 1, 256 if state_bytes > 192 or state_bytes + code.own_values * dtype.itemsize > 512 else 128
     if _is_long(program, dtype) or _operations(program) > 1500:
         return 1, 64 if single and state_bytes <= 32 else 128
     if single and state_bytes <= 16 and _operations(program) <= 200:
