@@ -84,6 +84,8 @@ def test_a_counter_is_told_of_wherever_it_is_kept(counter, reset, gain):
         ("self.large[:] = 1", "self.large[:] *= -1", "(self.large[:2] > 5).sum()"),
         ("pass", "pass", "(next(self.ticks) > 50)"),
         ("self.past = []", "self.past.append(1)", "(len(self.past) > 50)"),
+        ("self.past = []", "self.past.append(x + np.arange(64))", "(len(self.past) > 50)"),
+        ("self.box.j = 0", "self.box.wide = x + np.arange(64); self.box.j += 1", "(self.box.j > 50)"),
     ],
 )
 def test_other_kinds_of_memory_are_refused(parts):
@@ -122,6 +124,8 @@ def test_a_varied_attribute_cannot_be_changed():
         ("pass", "self.moved = x + 2", "self.moved - x"),
         ("pass", "self.f = lambda: 2", "self.f()"),
         ("self.past = []", "self.past.append(x)"),
+        ("self.past = []", "self.past.append(x + np.arange(64))"),
+        ("pass", "self.moved = x + np.arange(64)", "self.moved[2] - x"),
         ("pass", "LOG.append(x); K += 1; BOX['k'] += 1"),
     ],
 )

@@ -68,7 +68,7 @@ class _Reader(pickle.Pickler):
     def _summary(self, part: Any) -> Any:
         """None for what is read as pickle would read it."""
         kind, known = type(part), id(part) in self.shared
-        if part is self.model or kind is Symbol or issubclass(kind, Refused):
+        if part is self.model or issubclass(kind, Symbol | Refused):
             return 0
         if kind is types.FunctionType:
             self.shared[id(part)] = part
