@@ -252,11 +252,6 @@ class StageGraph:
     lines: dict[int, Line] = field(default_factory=dict)  # where the user's code made each operation, for errors
     unfinished: int | None = None  # the rounds of a loop that ran out before its condition held, else 0
 
-    @property
-    def outputs(self) -> list[int]:
-        """What a particle gives back."""
-        return [index for index in (*self.writes.values(), self.weight, self.unfinished) if index is not None]
-
 
 def needed(nodes: list[Node], outputs: Iterable[int]) -> list[int]:
     """The nodes that the outputs depend on, in order."""
@@ -265,3 +260,9 @@ def needed(nodes: list[Node], outputs: Iterable[int]) -> list[int]:
         if index in live:
             live.update(nodes[index].args)
     return sorted(live)
+
+
+def pruned(nodes: list[Node], outputs: Iterable[int]) -> tuple[list[Node], dict[int, int]]:
+    """The needed nodes, numbered anew, and the new place of each."""
+    places = {own: place for place, own in enumerate(needed(nodes, outputs))}
+    return [nodes[own]._replace(args=tuple(places[arg] for arg in nodes[own].args)) for own in places], places

@@ -8,7 +8,7 @@ import numpy as np
 
 from cupf.ir import numpy_operations
 from cupf.ir.arrays import from_positions
-from cupf.ir.graph import BOOLEAN, Graph, Node, needed
+from cupf.ir.graph import BOOLEAN, Graph, Node, pruned
 from cupf.ir.loops import last_uses
 from cupf.ir.operations import MATRIX_OPERATIONS, OPERATIONS
 
@@ -99,6 +99,5 @@ def run_hoisted(
 
 def value_of(graph: Graph, index: int, leaf: Callable[[Node], Any] = lambda node: np.float64(np.nan)) -> Any:
     """That of one hoisted node of a graph that is still being recorded. A number has no axes."""
-    places = {own: place for place, own in enumerate(needed(graph.nodes, [index]))}
-    nodes = [graph.nodes[own]._replace(args=tuple(places[arg] for arg in graph.nodes[own].args)) for own in places]
-    return np.squeeze(run_hoisted(nodes, [len(nodes) - 1], leaf, graph.tables.joined())[0])
+    nodes, places = pruned(graph.nodes, [index])
+    return np.squeeze(run_hoisted(nodes, [places[index]], leaf, graph.tables.joined())[0])

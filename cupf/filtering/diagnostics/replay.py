@@ -14,7 +14,7 @@ from cupf.engines.base import Span
 from cupf.engines.numpy.instructions import peak_values, sample
 from cupf.ir import numpy_operations
 from cupf.ir.arrays import MOVES
-from cupf.ir.graph import BOOLEAN, DOUBLE, OUTSIDE, PARTICLE, Line, Node, StageGraph, needed
+from cupf.ir.graph import BOOLEAN, DOUBLE, OUTSIDE, PARTICLE, Line, Node, StageGraph, pruned
 from cupf.ir.interpreter import function_of, known_value
 from cupf.ir.loops import Loop, bodies_of, last_uses, loop_at, repeats_of
 from cupf.ir.lowering import operations_in
@@ -44,8 +44,7 @@ class _Graph:
 
     def __init__(self, graph: StageGraph) -> None:
         outputs = [*graph.writes.values(), *([] if graph.weight is None else [graph.weight])]
-        places = {own: place for place, own in enumerate(needed(graph.nodes, outputs))}
-        self.nodes = [graph.nodes[own]._replace(args=tuple(places[k] for k in graph.nodes[own].args)) for own in places]
+        self.nodes, places = pruned(graph.nodes, outputs)
         self.lines = {place + 1: graph.lines[own] for own, place in places.items() if own in graph.lines}
         self.writes = {position: places[index] for position, index in graph.writes.items()}
         self.weight = None if graph.weight is None else places[graph.weight]

@@ -16,7 +16,7 @@ from cupf.symbolic.symbols import RANKS, Symbol, convert, literal, rank_of
 from cupf.symbolic.wide import goes_wide, pack, pack_whole, places_of, sources_of, unpack
 
 
-def take(array: np.ndarray, key: Any, kind: str = REAL) -> Any:
+def take(array: np.ndarray, key: Any) -> Any:
     """`array[key]`, where the key holds traced values. The array is of numbers, or of Symbols."""
     coordinates, indices = coordinates_of(array.shape, key)
     plain, shape = array.view(np.ndarray), coordinates[0].shape
@@ -35,8 +35,8 @@ def take(array: np.ndarray, key: Any, kind: str = REAL) -> Any:
     starts = np.ravel(sum(fixed, np.full(shape, source.start)))
     axes = tuple((plain.shape[axis], source.strides[axis]) for axis in indices)
     if wide:
-        return unpack(source.look_up(starts, axes, list(map(pack, chosen)), kind), shape)
-    found = [source.look_up(start, axes, own, kind) for start, *own in zip(starts, *chosen, strict=True)]
+        return unpack(source.look_up(starts, axes, list(map(pack, chosen))), shape)
+    found = [source.look_up(start, axes, own) for start, *own in zip(starts, *chosen, strict=True)]
     return wrap(array_of(found, shape))
 
 
@@ -51,7 +51,7 @@ class _Source(NamedTuple):
     axes: arrays.Axes = ()  # if it is a row of a table, those that chose it, and their indices
     indices: tuple[int, ...] = ()
 
-    def look_up(self, starts: Any, axes: arrays.Axes, indices: list[Symbol], kind: str) -> Symbol:
+    def look_up(self, starts: Any, axes: arrays.Axes, indices: list[Symbol], kind: str = REAL) -> Symbol:
         every = [*self.indices, *(index.index for index in indices)]
         index = arrays.look_up(active(), self.node, np.asarray(starts), self.axes + axes, every, kind)
         if self.flags:
@@ -104,10 +104,6 @@ def count_passed(edges: np.ndarray, passes: Callable[[Symbol], Any], kind: str =
     return bisect(len(edges), lambda count: passes(source.look_up(source.start, axes, [count - 1], kind)))
 
 
-def _look_up(start: int, axes: tuple[tuple[int, int], ...], indices: tuple[int, ...]) -> Symbol:
-    return Symbol(active(), active().combine("look_up", indices, REAL, (start, axes)))
-
-
 def _select_nested(options: np.ndarray, indices: list[Symbol]) -> Symbol:
     inner = options if options.ndim == 1 else [_select_nested(option, indices[1:]) for option in options]
     return select(list(inner), indices[0])
@@ -120,10 +116,9 @@ def select(options: Sequence[Symbol], index: Symbol) -> Symbol:
     if looked_up and len(nodes) > 1:  # table[i][j] is table[i, j]
         (start, axes), stride = nodes[0].detail, nodes[1].detail[0] - nodes[0].detail[0]
         if all(node == nodes[0]._replace(detail=(start + k * stride, axes)) for k, node in enumerate(nodes)):
-            element = _look_up(start, (*axes, (len(nodes), stride)), (*nodes[0].args, index.index))
-            if options[0].index in active().flags:
-                active().flags.add(element.index)
-            return element.ranked(rank_of(options))
+            flags = options[0].index in active().flags
+            row = _Source(None, start, [stride], rank_of(options), flags, axes, nodes[0].args)
+            return row.look_up(start, ((len(nodes), stride),), [index])
     chosen = literal(math.nan)
     for position, option in enumerate(options):
         chosen = ufuncs.where(index == position, option, chosen)
