@@ -81,6 +81,17 @@ def test_example(name, pattern, expected, within, run, tmp_path):
     assert_plot_saved(done, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("town", "expected", "sd"),
+    [("Halesworth", -318.6, 0.9), ("London", -3801.8, 1.2)],  # the paper's, and that of an independent filter in C
+)
+def test_towns(town, expected, sd, run, tmp_path):
+    """`sd` is that of the difference between four pooled filters and the reference."""
+    done = run("towns", town, "--filters", "4", "--particles", "2000")
+    assert abs(float(printed(done, r"Log-likelihood: (\S+),")) - expected) < 4.5 * sd
+    assert_plot_saved(done, tmp_path)
+
+
 def test_robot(run, tmp_path):
     done = run("robot", "--particles", "10000", "--scans", "15")
     assert float(printed(done, r"is (\S+) m off")) < float(printed(done, r"spread of (\S+) m")) < 0.3
